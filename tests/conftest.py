@@ -1,0 +1,83 @@
+"""The back ends that the tests run on."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import harness
+import models
+import pytest
+
+import mxr_cache_example as script
+
+REAL_AMD = os.environ.get("MXR_TEST_EP_LIBRARY") and Path(os.environ["MXR_TEST_EP_LIBRARY"]).absolute()
+
+
+def pytest_report_header():
+    return f"onnxruntime {script.ort.__version__}; tests marked amd run on {REAL_AMD or 'the stand-in'}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"amd", "each_amd"} & set(item.fixturenames):
+            item.add_marker("amd")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test has a working directory of its own, and none of the developer's MIGraphX settings."""
+    monkeypatch.chdir(tmp_path)
+    for name in script.variables(script.CACHE_VARIABLE) | script.variables(script.PROGRAM_VARIABLE):
+        if name.startswith("ORT_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.dense(tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def standin(tmp_path):
+    """Always the stand-in: for faults, and for counting compiles."""
+    return harness.standin(tmp_path / "plugin")
+
+
+@pytest.fixture
+def amd(standin):
+    """The real plugin if MXR_TEST_EP_LIBRARY names it, or else the stand-in."""
+    return harness.Backend("amd", script.plugin_at(REAL_AMD).library) if REAL_AMD else standin
+
+
+@pytest.fixture(params=["real"] if REAL_AMD else ["amdgpu-ep", "migraphx-ep"])
+def each_amd(request, amd, tmp_path):
+    """For behaviour in which AMD's two libraries differ."""
+    return amd if REAL_AMD else harness.standin(tmp_path / "each plugin", request.param)
+
+
+@pytest.fixture
+def built_in(standin):
+    return harness.Backend("built-in", env=standin.env | {"STANDIN_BUILT_IN": "MIGraphXExecutionProvider"})
+
+
+@pytest.fixture
+def qnn():
+    if not importlib.util.find_spec("onnxruntime_qnn"):
+        pytest.skip("onnxruntime-qnn runs without Qualcomm hardware only on Linux x86-64")
+    folder = Path(importlib.util.find_spec("onnxruntime_qnn").origin).parent
+    options = {"backend_path": str(folder / "libQnnHtp.so")}
+    return harness.Backend("qnn", folder / "libonnxruntime_providers_qnn.so", options=options)
+
+
+@pytest.fixture(params=["cpu", "qnn", pytest.param("amd", marks=pytest.mark.amd)])
+def backend(request):
+    """One for each mechanism of cached_session()."""
+    return harness.CPU if request.param == "cpu" else request.getfixturevalue(request.param)

@@ -1,0 +1,143 @@
+"""Runs the script, or an application that calls cached_session(), on a back end."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SCRIPT = ROOT / "mxr_cache_example.py"
+ODD = "Jörg Ünal 模型"  # a space, letters of code page 1252, and letters outside it
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    library: Path | None = None
+    provider: str = "auto"
+    options: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+
+    @property
+    def flags(self):
+        library = ["--ep-library", str(self.library)] if self.library else []
+        return ["--provider", self.provider, *library, *(f"--option={k}={v}" for k, v in self.options.items())]
+
+    @property
+    def keywords(self):
+        return {"provider": self.provider, "ep_library": self.library and str(self.library), "options": self.options}
+
+    def with_env(self, **env):
+        return replace(self, env=self.env | env)
+
+    def events(self, kind):
+        """How often the stand-in has compiled or loaded."""
+        log = Path(self.env["STANDIN_LOG"])
+        return log.read_text().splitlines().count(kind) if log.exists() else 0
+
+
+CPU = Backend("cpu", provider="cpu")
+
+
+def standin(folder, stem="amdgpu-ep"):
+    folder.mkdir(parents=True, exist_ok=True)
+    library = folder / (f"{stem}.dll" if os.name == "nt" else f"lib{stem}.so")
+    library.write_text("AMD stand-in")
+    env = {"PYTHONPATH": str(TESTS / "standin"), "STANDIN_LOG": str(folder / "events.log")}
+    return Backend("amd", library, env=env)
+
+
+def environment(extra):
+    return {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **{key: str(value) for key, value in extra.items()}}
+
+
+def obey_permissions():
+    """A preexec_fn: root may write anywhere, unless it gives up CAP_DAC_OVERRIDE and CAP_DAC_READ_SEARCH."""
+    if os.geteuid() == 0:
+        for capability in (1, 2):
+            ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)  # PR_CAPBSET_DROP
+
+
+def spawn(backend, *arguments, **popen):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment(backend.env), **(streams | popen))
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        assert self.out, self.err
+        return json.loads(self.out, parse_constant=refuse)
+
+    @property
+    def rows(self):
+        return {row["mode"]: row for row in self.json["modes"]}
+
+    @property
+    def row(self):
+        (row,) = self.json["modes"]
+        return row
+
+    @property
+    def statuses(self):
+        return {mode: row["status"] for mode, row in self.rows.items()}
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=3600)  # a real GPU compiles slowly
+    finally:
+        process.kill()
+    return Result(process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
+
+
+def start_script(backend, model, *flags, **popen):
+    return spawn(backend, SCRIPT, "--model", model, *backend.flags, *flags, **popen)
+
+
+def text(backend, model, *flags, **popen):
+    result = finish(start_script(backend, model, *flags, **popen))
+    assert "Traceback" not in result.err
+    return result
+
+
+def check(backend, model, *flags, **popen):
+    return text(backend, model, "--json", *flags, **popen)
+
+
+def start_app(backend, model, cache, popen=None, scenario="once", **keywords):
+    request = {"model": str(model), "cache_dir": str(cache), **backend.keywords, **keywords}
+    return spawn(backend, TESTS / "application.py", scenario, json.dumps(request), **(popen or {}))
+
+
+def app(backend, model, cache, popen=None, scenario="once", **keywords):
+    """Runs a scenario of application.py in a new process, and returns what it saw."""
+    return answer(start_app(backend, model, cache, popen, scenario, **keywords))
+
+
+def answer(process):
+    result = finish(process)
+    assert result.code == 0, result.err
+    return json.loads(result.out.splitlines()[-1])
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def entries(cache):
+    return sorted(path for path in cache.glob("mxr-*") if path.is_dir())

@@ -1,0 +1,416 @@
+"""A stand-in for AMD's plugin, the built-in MIGraphX provider and DirectML. It computes on the CPU provider.
+
+A "library" is a text file that begins with MARK; its name says whether it is amdgpu-ep or migraphx-ep. A "program" is
+the model with its weights inside. test_amd_behaviour.py holds the caching behaviour to that of the real plugin.
+
+    STANDIN_LOG          a file that gains a line at each compile and load
+    STANDIN_ARCH         the GPU architecture; default gfx1100
+    STANDIN_GPUS         a letter for each listed GPU; default "a", and "aa" lists one GPU twice
+    STANDIN_UNSUPPORTED  operators that stay on the CPU, with commas between them
+    STANDIN_BUILT_IN     the name of a built-in provider to offer
+    STANDIN_FAULT        see standin_faults.py
+"""
+
+import hashlib
+import importlib.util
+import itertools
+import os
+import re
+import tempfile
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail
+from standin_faults import fault
+
+MARK = "AMD stand-in"
+CPU = "CPUExecutionProvider"
+RealSession, RealSettings = ort.InferenceSession, ort.SessionOptions
+SHARED = {"device_id", "cache_dir", "disable_caching", "force_recompile", "exhaustive_tune"}
+CONTEXT = {"ep.context_enable", "ep.context_file_path", "ep.context_embed_mode"}
+BACKEND = SHARED | CONTEXT | {"fp16_enable", "dump_subgraphs"}
+VARIABLES = {
+    "ORT_MIGRAPHX_CACHE_DIR": "cache_dir",
+    "ORT_MIGRAPHX_FP16_ENABLE": "fp16_enable",
+    "ORT_MIGRAPHX_FORCE_RECOMPILE": "force_recompile",
+    "ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING": "disable_caching",
+}
+
+
+@cache
+def schema():
+    file = Path(importlib.util.find_spec("onnx").origin).with_name("onnx_ml_pb2.py")  # `import onnx` is slow
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", file))
+    module.__spec__.loader.exec_module(module)
+    return module
+
+
+def event(name):
+    if log := os.environ.get("STANDIN_LOG"):
+        with open(log, "a") as file:
+            file.write(name + "\n")
+    return fault(name)
+
+
+def arch():
+    return os.environ.get("STANDIN_ARCH", "gfx1100")
+
+
+def gpus():
+    return os.environ.get("STANDIN_GPUS", "a")
+
+
+def short_hash(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def through_code_page(text):
+    """On Windows, a UTF-8 string is taken for ANSI."""
+    return text.encode().decode("mbcs", "replace") if os.name == "nt" else text
+
+
+def stream_path(text, what):
+    """What `stream >> path` makes of the text."""
+    if quoted := re.fullmatch(r'"((?:[^"\\]|\\.)*)"', text, re.DOTALL):
+        return re.sub(r"\\(.)", r"\1", quoted[1], flags=re.DOTALL)
+    if re.search(r'[ \t\n\v\f\r]|^"', text):
+        raise Fail(f"Failed to parse {what}: {text}")
+    return text
+
+
+def refuse_unknown(options, known):
+    for key in options.keys() - known:
+        raise Fail(f'Unknown provider option: "{key}".')
+
+
+def plugin_options(device, given, config):
+    options = dict(given)
+    if device.umbrella:
+        refuse_unknown(options, SHARED | {"profile"})
+        if "cache_dir" in options:
+            options["cache_dir"] = stream_path(options["cache_dir"], 'provider option "cache_dir"')
+    else:
+        refuse_unknown(options, BACKEND)
+    prefix = "ep.migraphx." if device.umbrella else f"ep.{device.ep_name.lower()}."
+    entries = {key.removeprefix(prefix): value for key, value in config.items() if key.startswith("ep.")}
+    refuse_unknown(entries, BACKEND)
+    options = entries | options
+    for key in {"cache_dir", "ep.context_file_path"} & options.keys():
+        options[key] = through_code_page(options[key])
+    if "ep.context_file_path" in options:
+        options["ep.context_file_path"] = stream_path(options["ep.context_file_path"], "provider option")
+    for variable, key in VARIABLES.items():
+        if value := os.environ.get(variable, "").strip(" \"'"):
+            options[key] = stream_path(value, "environment variable")
+    return options
+
+
+def built_in_options(given):
+    refuse_unknown(given, {"device_id", "migraphx_model_cache_dir", "migraphx_fp16_enable"})
+    folder = os.environ.get("ORT_MIGRAPHX_MODEL_CACHE_PATH") or given.get("migraphx_model_cache_dir", "")
+    return {"cache_dir": folder, "fp16_enable": given.get("migraphx_fp16_enable", "0")}
+
+
+def inline_external_data(message, folder):
+    if message.DESCRIPTOR.name != "TensorProto":
+        for field, value in message.ListFields():
+            if field.message_type:
+                for item in [value] if hasattr(value, "ListFields") else value:
+                    inline_external_data(item, folder)
+    elif message.data_location == message.EXTERNAL:
+        facts = {entry.key: entry.value for entry in message.external_data}
+        with open(folder / facts["location"], "rb") as file:
+            file.seek(int(facts.get("offset", 0)))
+            message.raw_data = file.read(int(facts.get("length", -1)))
+        message.ClearField("external_data")
+        message.ClearField("data_location")
+
+
+def cpu_settings(dims=()):
+    settings = RealSettings()
+    settings.log_severity_level = 4
+    settings.intra_op_num_threads = 1
+    for name, size in dict(dims).items():
+        settings.add_free_dimension_override_by_name(name, size)
+    return settings
+
+
+class Program:
+    """Its file has a version and a length but no checksum, so a flipped bit can go unnoticed."""
+
+    def __init__(self, blob, drift=False):
+        if blob[:4] != b"MXR1" or int.from_bytes(blob[5:13], "little") != len(blob) - 13:
+            raise ValueError("not a whole program")
+        self.blob, self.half, self.drift = blob, blob[4] == 1, drift
+        self.session = RealSession(blob[13:], cpu_settings(), providers=[CPU], enable_fallback=0)
+
+    @classmethod
+    def compile(cls, proto, folder, shapes, half):
+        drift, model = event("compile"), schema().ModelProto()
+        model.CopyFrom(proto)
+        inline_external_data(model, folder)
+        for value in model.graph.input:
+            for dim, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
+                dim.dim_value = size
+        body = model.SerializeToString()
+        return cls(b"MXR1" + bytes([half]) + len(body).to_bytes(8, "little") + body, drift)
+
+    @classmethod
+    def load(cls, path):
+        program = cls(Path(path).read_bytes())
+        program.drift = event("load")
+        return program
+
+    def save(self, path):
+        try:
+            with open(path, "wb", buffering=0) as file:  # in place, and not atomic
+                file.write(self.blob[: len(self.blob) // 2])
+                fault("save")
+                file.write(self.blob[len(self.blob) // 2 :])
+        except OSError:
+            raise EPFail("[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function") from None
+
+    def run(self, names, feed):
+        outputs, drift = self.session.run(names, feed), fault("run") or self.drift
+        for index, output in enumerate(outputs):
+            if getattr(output, "dtype", None) == np.float32:
+                output = output.astype(np.float16).astype(np.float32) if self.half else output
+                outputs[index] = output * np.float32(1 + drift) if drift else output
+        return outputs
+
+
+class Settings(RealSettings):
+    def __init__(self):
+        super().__init__()
+        self.config, self.dims, self.device, self.options = {}, {}, None, {}
+
+    def add_session_config_entry(self, key, value):
+        self.config[key] = value
+        super().add_session_config_entry(key, value)
+
+    def add_free_dimension_override_by_name(self, name, size):
+        self.dims[name] = size
+        super().add_free_dimension_override_by_name(name, size)
+
+    def add_provider_for_devices(self, devices, options):
+        if not isinstance(devices[0], SimpleNamespace):
+            return super().add_provider_for_devices(devices, options)
+        if len(devices) > 1:
+            raise Fail("only supports selection for a single device")
+        self.device, self.options = devices[0], options
+
+
+class Session(RealSession):
+    """Hands over to GpuSession when one of our providers is asked for."""
+
+    def __new__(cls, model, sess_options=None, providers=None, **keywords):
+        name, options = (
+            (providers[0] if isinstance(providers[0], tuple) else (providers[0], {})) if providers else (0, 0)
+        )
+        if getattr(sess_options, "device", None):
+            name, options = sess_options.device.ep_name, sess_options.options
+        elif name != os.environ.get("STANDIN_BUILT_IN"):
+            return RealSession(model, sess_options, providers, **keywords)
+        try:
+            return GpuSession(Path(model), sess_options, name, options)
+        except (Fail, EPFail):
+            if keywords.get("enable_fallback", 1):
+                return RealSession(model, providers=[CPU])
+            raise
+
+
+class GpuSession(RealSession):
+    def __init__(self, path, settings, ep_name, given):
+        self.path, self.ep_name, self.programs = path, ep_name, {}
+        if int(given.get("device_id", 0)) >= len(set(gpus())):
+            raise Fail(f"Invalid device ID: {given['device_id']}")
+        event(f"device {given.get('device_id', 0)}")
+        directml = ep_name == "DmlExecutionProvider"
+        if settings.device:
+            self.options = plugin_options(settings.device, given, settings.config)
+            auto = self.options.get("profile", "auto") == "auto" and not re.match("gfx11[^7]|gfx12", arch())
+            directml = settings.device.umbrella and (auto or self.options.get("profile") == "directx")
+        else:
+            self.options = {} if directml else built_in_options(given)
+        if os.name == "nt":
+            str(path).encode("mbcs")  # the provider converts it, and throws if it cannot
+        try:
+            self.proto = schema().ModelProto.FromString(path.read_bytes())
+        except Exception:
+            raise Fail("INVALID_PROTOBUF : Protobuf parsing failed") from None
+        self.folder = "" if directml else self.options.get("cache_dir", "")
+        if contexts := [node for node in self.proto.graph.node if node.op_type == "EPContext"]:
+            self.open_context(contexts)
+        else:
+            self.open_model(settings)
+        if directml and settings.config.get("ep.dml.enable_graph_serialization") == "true" and self.static:
+            for index in range(0 if settings.config.get("ep.dml.disable_graph_fusion") == "1" else self.partitions):
+                Path(path.stem).mkdir(exist_ok=True)
+                Path(path.stem, f"Partition_{index}.bin").write_bytes(b"stand-in")
+
+    def on(self, key):
+        return self.options.get(key, "0").lower() in ("1", "true", "on", "enable", "enabled")
+
+    def open_model(self, settings):
+        shell = cpu_settings(settings.dims)
+        shell.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        shell.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        super().__init__(str(self.path), shell, providers=[CPU])
+        unsupported = os.environ.get("STANDIN_UNSUPPORTED", "").split(",")
+        runs = itertools.groupby(self.proto.graph.node, lambda node: node.op_type in unsupported)
+        self.parts = [(CPU if on_cpu else self.ep_name, list(nodes)) for on_cpu, nodes in runs]
+        self.partitions = sum(name != CPU for name, _ in self.parts)
+        shapes = {value.name: value.shape for value in self.get_inputs()}
+        self.static = all(shape and all(isinstance(dim, int) for dim in shape) for shape in shapes.values())
+        names = [(list(node.input), list(node.output)) for node in self.proto.graph.node]
+        self.graph_id = (self.path.name, shapes, names)  # neither weights, operators nor precision
+        generate = self.on("ep.context_enable") and self.partitions
+        if generate:
+            context = Path(settings.config["ep.context_file_path"])
+            if context.exists():
+                raise Fail(f"Failed to generate EP context model since the file '{context}' exists already.")
+            if not self.static:
+                raise Fail("ep.context_enable is set but the graph has dynamic input shapes at compile time")
+            self.folder = self.folder or os.path.dirname(self.options["ep.context_file_path"])
+        if self.static and self.partitions:
+            self.program_for(shapes)
+        if generate:
+            self.write_context(context, shapes)
+
+    def file_names(self, shapes):
+        lists = [list(shape) for _, shape in sorted(shapes.items())]
+        graphs = [short_hash(self.graph_id, index) for index in range(self.partitions)]
+        return [f"21000-{graph}-{short_hash(arch())[:8]}-{short_hash(lists)}.mxr" for graph in graphs]
+
+    def program_for(self, shapes):
+        for name in (names := self.file_names(shapes)):
+            if name not in self.programs:
+                self.programs[name] = self.load_or_compile(self.folder and Path(self.folder, name), shapes)
+        return self.programs[names[-1]]
+
+    def load_or_compile(self, file, shapes):
+        if self.on("dump_subgraphs"):
+            Path("subgraph.onnx").write_bytes(self.proto.SerializeToString())
+        if file and not self.on("force_recompile"):
+            try:
+                return Program.load(file)
+            except Exception:
+                pass
+        program = Program.compile(self.proto, self.path.parent, shapes, self.on("fp16_enable"))
+        if file and (not self.on("disable_caching") or self.on("ep.context_enable")):
+            program.save(file)
+        return program
+
+    def write_context(self, path, shapes):
+        model, embed = schema().ModelProto(ir_version=8), self.on("ep.context_embed_mode")
+        model.opset_import.add(domain="com.microsoft", version=1)
+        model.graph.input.extend(value for value in self.proto.graph.input if value.name in shapes)
+        model.graph.output.extend(self.proto.graph.output)
+        for name in self.file_names(shapes):
+            node = model.graph.node.add(op_type="EPContext", domain="com.microsoft")
+            node.attribute.add(name="embed_mode", i=int(embed))
+            node.attribute.add(name="hardware_architecture", s=arch().encode())
+            node.attribute.add(
+                name="ep_cache_context", s=Path(self.folder, name).read_bytes() if embed else name.encode()
+            )
+        path.write_bytes(model.SerializeToString())
+
+    def open_context(self, nodes):
+        if len(nodes) > 1:
+            raise Fail("EP set nodes that cannot be fused together")
+        embed, built_for, payload = (attribute.s or attribute.i for attribute in nodes[0].attribute)
+        if built_for.decode() != arch():
+            raise Fail(f"EP context binary was compiled for GPU architecture '{built_for.decode()}'")
+        if embed:
+            file = Path(tempfile.gettempdir(), "migraphx_ep_context_temp.mxr")
+            file.write_bytes(payload)
+        else:
+            file = Path(self.folder or self.path.parent, payload.decode())
+        if not file.exists():
+            raise Fail(f"the MXR cache file does not exist: {file}")
+        try:
+            program = Program.load(file)
+        except Exception:
+            raise Fail(f"loading MXR file failed: {file}") from None
+        finally:
+            if embed:
+                file.unlink()
+        super().__init__(program.blob[13:], cpu_settings(), providers=[CPU])
+        self.parts, self.partitions, self.program_for = [(self.ep_name, nodes)], 1, lambda _: program
+
+    def run(self, names, feed, run_options=None):
+        if not self.partitions:
+            return super().run(names, feed)
+        return self.program_for({name: array.shape for name, array in feed.items()}).run(names, feed)
+
+    def get_providers(self):
+        return [self.ep_name, CPU]
+
+    def get_provider_graph_assignment_info(self):
+        return [SimpleNamespace(ep_name=name, get_nodes=nodes.copy) for name, nodes in self.parts]
+
+    def get_input_memory_infos(self):
+        return [SimpleNamespace(name="Hip", device_id=0, device_vendor_id=0x1002)]
+
+    def io_binding(self):
+        inputs, outputs = {}, []
+        return SimpleNamespace(
+            inputs=inputs,
+            outputs=outputs,
+            bind_ortvalue_input=lambda name, value: inputs.update({name: value.numpy()}),
+            bind_ortvalue_output=lambda name, value: None,
+            synchronize_outputs=lambda: None,
+            copy_outputs_to_cpu=outputs.copy,
+        )
+
+    def run_with_iobinding(self, binding):
+        drift = fault("bind")
+        binding.outputs[:] = [
+            output * np.float32(1 + drift) if drift else output for output in self.run(None, binding.inputs)
+        ]
+
+
+def install():
+    real_register, real_devices = ort.register_execution_provider_library, ort.get_ep_devices
+    real_available, registered = ort.get_available_providers, {}
+
+    def register(name, path):
+        with open(path, "rb") as file:
+            if not file.read(64).startswith(MARK.encode()):
+                return real_register(name, path)
+        if name in registered:
+            raise Fail(f"library is already registered under {name}")
+        fault("register")
+        registered[name] = [
+            SimpleNamespace(
+                ep_name=name,
+                ep_vendor="stand-in",
+                ep_metadata={"library_path": path, "version": "0"},
+                umbrella="amdgpu-ep" in Path(path).name,
+                device=SimpleNamespace(
+                    type=ort.OrtHardwareDeviceType.GPU,
+                    vendor_id=0x1002,
+                    device_id=0,
+                    metadata={"Description": f"STAND-IN for a {arch()}, computing on the CPU", "LUID": letter},
+                ),
+            )
+            for letter in gpus()
+        ]
+
+    def on_host(make, leading):
+        def wrapper(*arguments):
+            if arguments[leading:] == ("gpu", 0, 0x1002):
+                arguments = arguments[:leading]
+            return make(*arguments)
+
+        return staticmethod(wrapper)
+
+    ort.register_execution_provider_library = register
+    ort.get_ep_devices = lambda: [*real_devices(), *itertools.chain(*registered.values())]
+    ort.get_available_providers = lambda: [*filter(None, [os.environ.get("STANDIN_BUILT_IN")]), *real_available()]
+    ort.SessionOptions, ort.InferenceSession = Settings, Session
+    ort.OrtValue.ortvalue_from_numpy = on_host(ort.OrtValue.ortvalue_from_numpy, 1)
+    ort.OrtValue.ortvalue_from_shape_and_type = on_host(ort.OrtValue.ortvalue_from_shape_and_type, 2)

@@ -1,0 +1,114 @@
+"""Children that crash, hang or shout, and users who press Ctrl-C."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import models
+import psutil
+import pytest
+from harness import CPU, ODD, check, finish, start_script, text
+
+import mxr_cache_example as script
+
+WINDOWS = os.name == "nt"
+TWO_MODES = ["--mode", "cache_dir", "--mode", "env_var"]
+
+
+@pytest.fixture
+def temp(tmp_path):
+    (tmp_path / "temp").mkdir()
+    return dict.fromkeys(["TMPDIR", "TEMP", "TMP"], tmp_path / "temp")
+
+
+def wait_for(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return not psutil.pid_exists(pid) or (not WINDOWS and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("crash:compile", ["an access violation (Windows status 0xC0000005)" if WINDOWS else "SIGSEGV", "last words"]),
+        ("crash:load", ["would not load", "last words"]),
+        ("kill:run", ["exited with status" if WINDOWS else "SIGKILL (Killed), which often means out of memory"]),
+        ("no_memory:compile", ["bad_alloc", "Memory ran out"]),
+        ("no_space:save", ["Failed to call function", "free disk space"]),
+    ],
+)
+def test_a_fault_fails_its_own_row(standin, model, fault, words):
+    result = check(standin.with_env(STANDIN_FAULT=f"{fault}:cache_dir"), model, *TWO_MODES)
+    assert (result.code, result.statuses) == (1, {"cache_dir": "failed", "env_var": "ok"})
+    assert all(word in result.rows["cache_dir"]["reason"] for word in words), result.rows["cache_dir"]
+    assert result.rows["cache_dir"]["loaded_from_disk"] is None
+
+
+@pytest.mark.parametrize(
+    ("event", "message"), [("compile", "The fresh compile failed"), ("register", "cannot be used")]
+)
+def test_a_crash_before_any_mode_is_exit_2(standin, model, event, message):
+    result = check(standin.with_env(STANDIN_FAULT=f"crash:{event}"), model)
+    assert (result.code, result.out) == (2, "") and message in result.err and "last words" in result.err
+
+
+def test_a_crash_at_exit_is_a_note(standin, model):
+    result = check(standin.with_env(STANDIN_FAULT="crash_at_exit:load"), model, "--mode", "cache_dir")
+    assert result.code == 0 and "warm start: the results were saved, and then it" in result.json["notes"][0]
+
+
+def test_a_time_out_ends_the_child_and_its_helpers_and_frees_its_folder(standin, model, temp, tmp_path):
+    hanging = standin.with_env(STANDIN_FAULT="hang:save:cache_dir", STANDIN_PIDS=tmp_path / "pids", **temp)
+    result = check(hanging, model, *TWO_MODES, "--timeout", "10")
+    assert result.statuses == {"cache_dir": "failed", "env_var": "ok"}
+    assert "passed --timeout 10 s" in result.rows["cache_dir"]["reason"]
+    assert wait_for(lambda: all(gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
+    assert not os.listdir(temp["TMP"])
+
+
+@pytest.mark.skipif(WINDOWS, reason="Ctrl-C cannot be sent to one process there")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_ctrl_c_leaves_nothing(standin, model, temp, tmp_path, name):
+    hanging = standin.with_env(STANDIN_FAULT="hang:save", STANDIN_PIDS=tmp_path / "pids", **temp)
+    process = start_script(hanging, model, "--out-dir=out", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    assert wait_for((tmp_path / "pids").exists)
+    process.send_signal(getattr(signal, name))
+    result = finish(process)
+    assert (result.code, result.out) == (130, "") and "Traceback" not in result.err
+    assert wait_for(lambda: all(gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
+    assert not os.listdir(temp["TMP"]) and not os.listdir("out")
+
+
+@pytest.mark.parametrize("event", ["register", "run"])
+def test_the_json_survives_a_noisy_provider(standin, model, event):
+    assert check(standin.with_env(STANDIN_FAULT=f"noise:{event}"), model, "--mode", "cache_dir").row["status"] == "ok"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii", "utf-8"])
+def test_names_reach_any_console_escaped(tmp_path, encoding):
+    model = models.unary(tmp_path / ODD / "model.onnx", "Relu", ["\x1b[2J"], name="模\x1b]0;x\x07\n\u202e\x9b")
+    console = CPU.with_env(PYTHONIOENCODING=encoding)
+    report, error = text(console, model, "--dim=\x1b[2J=9"), text(console, model, "--dim=N=1")
+    assert (report.code, error.code) == (0, 2)
+    assert r"\x1b]0;x\x07\n\u202e\x9b [9]" in report.out and r"\x1b[2J" in error.err
+    assert "\x1b" not in report.out + report.err + error.err
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_elapsed_time_shows_on_a_terminal_only(capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert (
+        script.run_process([sys.executable, "-c", "import time; time.sleep(0.3)"], dict(os.environ), None, "work")[0]
+        == 0
+    )
+    assert ("\rwork: " in capsys.readouterr().err) == terminal
