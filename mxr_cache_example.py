@@ -106,7 +106,9 @@ def with_optimized_model(model: str, settings: Settings, device: Device, options
     settings.optimized_model_filepath = saved
     settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
     settings.log_severity_level = 3  # it would warn that the file suits this processor only
-    return open_session(model, settings, device, options)
+    session = open_session(model, settings, device, options)
+    drop_folded_inputs(Path(saved), session)  # only very old models need this
+    return session
 
 
 def with_dml_export(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
@@ -335,6 +337,8 @@ def register(provider: Provider) -> tuple[Path, list[Device]]:
 def probe(provider: Provider) -> Provider:
     """Register a plugin and describe its device. `device` stays None if it has none."""
     try:
+        if provider.wheel and not hasattr(importlib.import_module(provider.wheel), "get_library_path"):
+            return provider  # PyPI's projects of these names are empty placeholders
         library, devices = register(provider)
     except Exception as error:
         raise UserError(str(error)) from error
@@ -359,10 +363,7 @@ def find_amd_plugin(index: int, probe: Callable[[Provider], Provider]) -> Provid
             absent += [] if places else ["no Windows ML AMD GPU package is installed (--install-ep installs it)"]
         except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, AttributeError) as error:
             absent.append(f"PowerShell did not list the packages ({type(error).__name__}); use --ep-library")
-    for wheel in AMD_WHEELS:
-        with suppress(ImportError, AttributeError):  # PyPI's projects of these names are empty placeholders
-            if importlib.util.find_spec(wheel) and importlib.import_module(wheel).get_library_path:
-                places.append(wheel)
+    places += [wheel for wheel in AMD_WHEELS if importlib.util.find_spec(wheel)]
     for place in places:
         try:
             plugin = plugin_at(place) if isinstance(place, Path) else Provider(AMD_WHEELS[place], wheel=place)
@@ -374,7 +375,7 @@ def find_amd_plugin(index: int, probe: Callable[[Provider], Provider]) -> Provid
             for failure in broken:
                 log.warning("Passed over %s", failure)
             return plugin
-        absent.append(f"{plugin.library} lists no AMD GPU")
+        absent.append(f"{place} lists no AMD GPU" if plugin.library else f"{place} is an empty placeholder")
     if broken:
         raise UserError(
             f"AMD's plugin is installed but cannot be used. {' '.join(broken)} Update onnxruntime (this is "
@@ -1026,6 +1027,17 @@ def read_inputs(graph: Any) -> tuple[Input, ...]:
     return tuple(inputs)
 
 
+def drop_folded_inputs(saved: Path, session: Session) -> None:
+    """IR version 3 lists weights as inputs. onnxruntime saves those that it folded away as required inputs."""
+    proto = onnx_schema().ModelProto.FromString(saved.read_bytes())
+    if proto.ir_version < 4:
+        needed = {item.name for item in (*session.get_inputs(), *proto.graph.initializer)}
+        kept = [value for value in proto.graph.input if value.name in needed]
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(kept)
+        saved.write_bytes(proto.SerializeToString())
+
+
 def check_dims(model: Model, dims: Mapping[str, int]) -> list[str]:
     """Returns the names of the model's symbolic dimensions."""
     names = list(dict.fromkeys(dim for spec in model.inputs for dim in spec.dims or () if isinstance(dim, str)))
@@ -1407,7 +1419,6 @@ class Row:
     evidence: str | None = None
     match: Match | None = None
     trial: Trial = field(default_factory=lambda: Trial(None, None, {}, {}))
-    device_match: Match | None = None  # of I/O binding against numpy arrays
     kept: Path | None = None
 
 
@@ -1464,6 +1475,11 @@ def judge_outputs(fresh: Start, starts: list[Start], model: Model, tolerance: To
     return match
 
 
+def judge_binding(start: Start, tolerance: Tolerance) -> Match | None:
+    """The outputs with I/O binding, against those with numpy arrays."""
+    return compare(start.outputs, start.latency.outputs, tolerance) if start.latency and start.latency.outputs else None
+
+
 def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str]:
     """Did the warm start load the program? Returns the evidence, or what happened instead and what to do."""
     cold, warm, programs = trial.cold, trial.warm, matching(trial.before, mode.program)
@@ -1499,8 +1515,7 @@ def judge(name: str, mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
         if loaded and name == "safe" and not any(line.startswith("hit:") for line in starts[-1].said):
             loaded, evidence = False, f"recompiled: cached_session() missed. {' '.join(starts[-1].said)}"
         fault = None if loaded else evidence
-    bound = [compare(s.outputs, s.latency.outputs, plan.tolerance) for s in starts if s.latency and s.latency.outputs]
-    row = Row(name, "failed", fault, loaded, None if fault else evidence, match, trial, bound[0] if bound else None)
+    row = Row(name, "failed", fault, loaded, None if fault else evidence, match, trial)
     if fault or not match:
         return row
     if match.verdict == "inconclusive":
@@ -1510,8 +1525,8 @@ def judge(name: str, mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
     repeats = all(compare(start.outputs, start.again, Tolerance()).verdict == "identical" for start in starts)
     if repeats and compare(starts[0].outputs, starts[-1].outputs, Tolerance()).verdict != "identical":
         return replace(row, reason="the warm start does not reproduce its cold start bit for bit. Use another mode.")
-    if bound and bound[0].verdict == "different":
-        return replace(row, reason=f"outputs differ with I/O binding: {bound[0].why}. Use numpy arrays.")
+    if (bound := judge_binding(starts[-1], plan.tolerance)) and bound.verdict == "different":
+        return replace(row, reason=f"outputs differ with I/O binding: {bound.why}. Use numpy arrays.")
     return replace(row, status="ok")
 
 
@@ -1737,12 +1752,13 @@ def show_status(text: str) -> None:
         print(f"\r{text[:78]:78}\r", end="", file=sys.stderr, flush=True)
 
 
-def times_json(start: Start | Failure | None) -> dict[str, Any] | None:
+def times_json(start: Start | Failure | None, tolerance: Tolerance) -> dict[str, Any] | None:
     if not isinstance(start, Start):
         return None
     times: dict[str, Any] = {"create_s": start.create_s, "first_run_s": start.first_run_s}
     if start.latency:
-        times["benchmark"] = {key: getattr(start.latency, key) for key in ("numpy_s", "device_s", "device")}
+        bound = judge_binding(start, tolerance)
+        times["benchmark"] = start.latency._asdict() | {"outputs": bound and bound.verdict}
     return times
 
 
@@ -1768,7 +1784,7 @@ def as_json(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) 
             "nodes_left_on_cpu": fresh and len(fresh.placed.on_cpu),
             "operators_left_on_cpu": fresh and sorted(set(fresh.placed.on_cpu)),
         },
-        "fresh": times_json(fresh),
+        "fresh": times_json(fresh, plan.tolerance),
         "modes": [
             {
                 "mode": row.mode,
@@ -1778,9 +1794,8 @@ def as_json(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) 
                 "evidence": row.evidence,
                 "outputs": row.match and row.match.verdict,
                 "max_abs_diff": row.match and row.match.max_abs_diff,
-                "device_outputs": row.device_match and row.device_match.verdict,
-                "cold": times_json(row.trial.cold),
-                "warm": times_json(row.trial.warm),
+                "cold": times_json(row.trial.cold, plan.tolerance),
+                "warm": times_json(row.trial.warm, plan.tolerance),
                 "files": [{"name": name, "bytes": size} for name, (size, _) in row.trial.before.items()],
                 "folder": row.kept and str(row.kept),
             }
@@ -1836,13 +1851,12 @@ def table_lines(fresh: Start | None, rows: list[Row]) -> list[str]:
     return lines
 
 
-def latency_lines(fresh: Start | None, rows: list[Row]) -> list[str]:
+def latency_lines(fresh: Start | None, rows: list[Row], tolerance: Tolerance) -> list[str]:
     lines = []
-    starts = [(row.mode, row.trial.warm or row.trial.cold, row.device_match) for row in rows]
-    for name, start, match in [("fresh compile", fresh, None), *starts]:
+    for name, start in [("fresh compile", fresh), *((row.mode, row.trial.warm or row.trial.cold) for row in rows)]:
         if isinstance(start, Start) and (latency := start.latency):
             bound = f", {latency.device_s * 1e3:.3f} ms bound on the {latency.device}" if latency.device_s else ""
-            outputs = f" (outputs {match.verdict})" if match else ""
+            outputs = f" (outputs {match.verdict})" if (match := judge_binding(start, tolerance)) else ""
             lines.append(f"{name:<19}median {latency.numpy_s * 1e3:.3f} ms with numpy{bound}{outputs}")
     return lines
 
@@ -1853,7 +1867,7 @@ def as_text(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) 
     remarks += ["existing: loads and matches a fresh compile, so keep it." for row in rows
                 if (row.mode, row.status) == ("existing", "ok")]  # fmt: skip
     remarks += [f"{row.mode}: kept in {row.kept}" for row in rows if row.kept] + [f"Note: {note}" for note in notes]
-    blocks = (header_lines(plan, fresh), table_lines(fresh, rows), latency_lines(fresh, rows), remarks)
+    blocks = (header_lines(plan, fresh), table_lines(fresh, rows), latency_lines(fresh, rows, plan.tolerance), remarks)
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 

@@ -60,8 +60,8 @@ def external_tensor(name, shape, location, offset=0):
     return proto
 
 
-def tables(path, count, rows):
-    """Sums one row from each of `count` tables of `rows` x 1024 floats, which lie in a file of zeros."""
+def tables(path, count, rows, filled=False):
+    """Sums one row from each of `count` tables of `rows` x 1024 floats, which lie in a file: sparse, or `filled`."""
     nodes = [node("Gather", [f"table{i}", "row"], [f"picked{i}"]) for i in range(count)]
     nodes.append(node("Sum", ["x", *(f"picked{i}" for i in range(count))], ["y"]))
     inputs = [tensor("x", FLOAT, [1, 1024]), tensor("row", TensorProto.INT64, [1])]
@@ -70,6 +70,8 @@ def tables(path, count, rows):
     save(path, nodes, inputs, [tensor("y", FLOAT, [1, 1024])], stored)
     with open(path.with_name("tables.bin"), "wb") as file:
         file.truncate(count * size)
+        for seed in range(count * filled):
+            np.random.default_rng(seed).random(rows * 1024, np.float32).tofile(file)
     return path
 
 

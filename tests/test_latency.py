@@ -18,7 +18,7 @@ def test_on_amd(amd, model):
     assert_timed(result.json["fresh"], "gpu")
     for row in result.rows.values():
         assert_timed(row["warm"], "gpu")
-        assert (row["status"], row["device_outputs"]) == ("ok", "identical")
+        assert (row["status"], row["warm"]["benchmark"]["outputs"]) == ("ok", "identical")
 
 
 def test_on_the_cpu(model):
@@ -30,7 +30,7 @@ def test_on_the_cpu(model):
 
 def test_wrong_outputs_on_the_device_fail_the_row(standin, model):
     row = check(standin.with_env(STANDIN_FAULT="wrong:bind"), model, "--benchmark", "1", "--mode", "cache_dir").row
-    assert (row["status"], row["outputs"], row["device_outputs"]) == ("failed", "identical", "different")
+    assert (row["status"], row["outputs"], row["warm"]["benchmark"]["outputs"]) == ("failed", "identical", "different")
 
 
 def test_a_binding_that_fails_is_a_note(standin, model):

@@ -60,11 +60,11 @@ def test_named_unnamed_and_negative_dimensions(amd, tmp_path):
     assert result.statuses == {"cache_dir": "ok", "epcontext": "skipped"}
 
 
-def test_an_old_file_that_lists_its_weights_as_inputs(tmp_path):
-    inputs, y = [tensor("x", FLOAT, [1, 32]), tensor("w", FLOAT, [32, 16])], tensor("y", FLOAT, [1, 16])
-    nodes, weights = [node("MatMul", ["x", "w"], ["y"])], {"w": models.weights(0)}
-    model = models.save(tmp_path / "model.onnx", nodes, inputs, [y], weights, opset=7, ir_version=3)
-    assert passes(model)["model"]["inputs"] == {"x": [1, 32]}
+def test_an_old_file_that_lists_its_weights_as_inputs(backend, tmp_path):
+    inputs, y = [tensor("x", FLOAT, [1, 32]), tensor("v", FLOAT, [16, 32])], tensor("y", FLOAT, [1, 16])
+    nodes = [node("Transpose", ["v"], ["w"]), node("MatMul", ["x", "w"], ["y"])]  # the optimizer folds v away
+    model = models.save(tmp_path / "model.onnx", nodes, inputs, [y], {"v": models.weights(0).T}, opset=8, ir_version=3)
+    assert passes(model, backend=backend, mode="all")["model"]["inputs"] == {"x": [1, 32]}
 
 
 def test_integer_inputs_are_valid_indices_and_masks(tmp_path):
