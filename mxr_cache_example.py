@@ -35,17 +35,31 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
-import numpy as np
-import onnxruntime as ort
-from onnxruntime import InferenceSession as Session
-from onnxruntime import SessionOptions as Settings
+
+class Lazy:
+    """A module that is imported when it is first used."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self.name), attribute)
+
+
+if TYPE_CHECKING:
+    import numpy as np
+    import onnxruntime as ort
+    from onnxruntime import InferenceSession as Session
+    from onnxruntime import SessionOptions as Settings
+else:
+    np, ort = Lazy("numpy"), Lazy("onnxruntime")
 
 __version__ = "1.0.0"
 
@@ -62,9 +76,9 @@ Options = dict[str, str]  # for amdgpu-ep, start from {"profile": "migraphx"}
 def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
     if isinstance(device, str):
-        return Session(model, settings, providers=[(device, options)], enable_fallback=0)
+        return ort.InferenceSession(model, settings, providers=[(device, options)], enable_fallback=0)
     settings.add_provider_for_devices([device], options)
-    return Session(model, settings, enable_fallback=0)
+    return ort.InferenceSession(model, settings, enable_fallback=0)
 
 
 def with_cache_dir(
@@ -143,7 +157,7 @@ MODES = {
     "dml_export": Mode("*Partition_*.bin", pinned=True),
 }
 DEFAULT_MODES = ("cache_dir", "env_var", "epcontext")
-Recipe = Callable[[str, Settings, Device, Options, str], Session]
+Recipe = Callable[[str, "Settings", Device, Options, str], "Session"]
 
 
 @dataclass(frozen=True)
@@ -390,7 +404,7 @@ def find_provider(
     """In order: the given library, Windows ML's package, AMD's wheel, the built-in provider, the CPU."""
     if name not in PROVIDERS or index < 0:
         raise UserError(f"The provider must be one of {', '.join(PROVIDERS)}, and the device 0 or more.")
-    if not hasattr(Session, "get_provider_graph_assignment_info"):
+    if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
         raise UserError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
     if ep_library is not None:
         plugin = replace(plugin_at(absolute(ep_library)), index=index)
@@ -441,7 +455,7 @@ def cache_bypass(options: Options) -> str | None:
 
 def start_session(setup: Setup, model: Path, dims: Mapping[str, int], mode: str | None, folder: str = ".") -> Session:
     """Prepare the arguments of a function from section 1, and call it. No mode means no cache."""
-    provider, settings, options = setup.provider, Settings(), {}
+    provider, settings, options = setup.provider, ort.SessionOptions(), {}
     settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[setup.optimization]}")
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if provider.kind == DIRECTML:
@@ -802,23 +816,24 @@ def digest(path: Path) -> str:
     block, size = 2**19, path.stat().st_size
     part = block * max(16, math.ceil(size / block / 4))
 
-    def digest_part(start: int) -> str:
-        state, buffer = xxhash.xxh3_128(), memoryview(bytearray(block))
+    def digest_part(start: int, buffer: memoryview) -> str:
+        state = xxhash.xxh3_128()
         with open(path, "rb") as file:
             file.seek(start)
             for _ in range(part // block):
                 state.update(buffer[: file.readinto(buffer)])
         return state.hexdigest()
 
+    starts = range(0, size, part)
     with ThreadPoolExecutor(4) as pool:
-        return fingerprint(list(pool.map(digest_part, range(0, size, part))))
+        return fingerprint(list(pool.map(digest_part, starts, [memoryview(bytearray(block)) for _ in starts])))
 
 
 # ======================================================================================================================
 # 4. The model and its inputs
 # ======================================================================================================================
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = "np.ndarray[Any, Any]"
 RESNET_NAME, RESNET_BYTES = "resnet50.onnx", 102_442_452
 RESNET_URL = "{hub}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
@@ -944,6 +959,32 @@ def onnx_schema() -> Any:
     return schema
 
 
+def parse_without_weights(message: Any, file: IO[bytes], end: int) -> None:
+    """Fill a protobuf message from the file, field by field, and step over the bytes of the graph's weights."""
+
+    def varint() -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            value |= ((byte := file.read(1)[0]) & 127) << shift
+            if byte < 128:
+                break
+        return value
+
+    while (begin := file.tell()) < end:
+        number, wire_type = divmod(varint(), 8)
+        amount = varint() if wire_type in (0, 2) else {1: 8, 5: 4}[wire_type]
+        after = file.tell() + (amount if wire_type else 0)
+        if after > end:
+            raise IndexError
+        name = getattr(message.DESCRIPTOR.fields_by_number.get(number), "name", None)
+        if name in ("graph", "initializer"):
+            parse_without_weights(message.graph if name == "graph" else message.initializer.add(), file, after)
+        elif name not in ("raw_data", "float_data"):
+            file.seek(begin)
+            message.MergeFromString(file.read(after - begin))
+        file.seek(after)
+
+
 def walk(nodes: Iterable[Any]) -> Iterator[Any]:
     """The nodes, and those of their subgraphs."""
     for node in nodes:
@@ -952,16 +993,16 @@ def walk(nodes: Iterable[Any]) -> Iterator[Any]:
 
 
 def read_model(path: Path) -> Model:
-    """What we need to know about a model. Its weights are not kept."""
     from google.protobuf.message import DecodeError
 
     check_model_file(path)
     proto = onnx_schema().ModelProto()
     try:
-        parsed = path.stat().st_size < PROTOBUF_LIMIT and proto.ParseFromString(path.read_bytes())
-    except DecodeError:
-        parsed = False
-    if not (parsed and proto.graph.output and proto.opset_import):
+        with open(path, "rb") as file:
+            parse_without_weights(proto, file, min(path.stat().st_size, PROTOBUF_LIMIT))
+    except (DecodeError, LookupError):
+        proto.Clear()
+    if not (proto.graph.output and proto.opset_import):
         raise UserError(f"The model {path} is cut short, or is not an ONNX file. Download or export it again.")
     nodes = list(walk(node for body in (proto.graph, *proto.functions) for node in body.node))
     attributes = [a for node in nodes for a in node.attribute] + [a for f in proto.functions for a in f.attribute_proto]
@@ -1294,67 +1335,100 @@ def save_message(path: Path, value: object) -> None:
     path.with_suffix(".new").replace(path)
 
 
-def child_main(folder: Path) -> int:
-    try:
-        result = load_message(folder / "call")()
-    except Exception as error:
-        result = Failure(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
-    save_message(folder / "result", result)
+def child_main(scratch: Path) -> int:
+    importlib.import_module("onnxruntime")
+    if sys.stdin.read():  # wait for the word to go; without it, the parent has gone
+        try:
+            result = load_message(scratch / "call")()
+        except Exception as error:
+            result = Failure(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
+        save_message(scratch / "result", result)
     return 0
 
 
-def in_child(call: Callable[[], T], scratch: Path, timeout: float | None, what: str) -> T | Failure:
-    """Make a call in a new process, where a provider may crash, hang or print what it likes."""
-    with temporary_folder(scratch) as folder:
-        save_message(folder / "call", call)
+class Children:
+    """Makes each call in a new process, where a provider may crash, hang or print what it likes.
+
+    The next process is launched ahead of its call, since Python's own start can take longer than a warm one.
+    """
+
+    def __init__(self, scratch: Path, timeout: float | None) -> None:
+        self.scratch, self.timeout = scratch, timeout
+        self.waiting = [self.launch()]
+
+    def launch(self) -> subprocess.Popen[bytes]:
         env = {name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)}
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
-        env |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), narrow(folder))
-        command = [sys.executable, os.path.abspath(__file__), "--child", str(folder)]
-        status, printed = run_process(command, env, timeout, what)
-        result = load_message(folder / "result") if (folder / "result").exists() else Failure("", died=True)
-    ending = f"it passed --timeout {timeout:g} s" if status is None else describe_exit(status)
-    if not isinstance(result, Failure):
-        if status != 0:
-            log.warning("%s: the results were saved, and then %s.", what, ending)
-        return cast(T, result)
-    lines = [line for line in re.sub(r"\x1b\[[0-9;]*m|\0", "", printed).splitlines() if line.strip()]
-    last = " | ".join(line[-200:] for line in lines[-3:] if line.strip()[-40:] not in result.text)
-    text = (result.text[-600:] or ending).rstrip(".") + (f". Its last lines: {last}" if last else "")
-    return Failure(text, result.died)
+        env |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), narrow(self.scratch))
+        command, pipe = [sys.executable, os.path.abspath(__file__), "--child", str(self.scratch)], subprocess.PIPE
+        return subprocess.Popen(
+            command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, start_new_session=True
+        )
+
+    def close(self) -> None:
+        while self.waiting:
+            stop(self.waiting.pop())
+
+    def call(self, function: Callable[[], T], what: str, launch_next: bool = True) -> T | Failure:
+        save_message(self.scratch / "call", function)
+        (answer := self.scratch / "result").unlink(missing_ok=True)
+        while len(self.waiting) < 1 + launch_next:
+            self.waiting.append(self.launch())
+        status, printed = supervise(self.waiting.pop(0), self.timeout, what)
+        result = load_message(answer) if answer.exists() else Failure("", died=True)
+        ending = f"it passed --timeout {self.timeout:g} s" if status is None else describe_exit(status)
+        if not isinstance(result, Failure):
+            if status != 0:
+                log.warning("%s: the results were saved, and then %s.", what, ending)
+            return cast(T, result)
+        lines = [line for line in re.sub(r"\x1b\[[0-9;]*m|\0", "", printed).splitlines() if line.strip()]
+        last = " | ".join(line[-200:] for line in lines[-3:] if line.strip()[-40:] not in result.text)
+        text = (result.text[-600:] or ending).rstrip(".") + (f". Its last lines: {last}" if last else "")
+        return Failure(text, result.died)
+
+    def must(self, function: Callable[[], T], what: str, message: str = "{}") -> T:
+        result = self.call(function, what)
+        if isinstance(result, Failure):
+            raise UserError(message.format(f"{result.text}."))
+        return result
 
 
-def run_process(command: list[str], env: Options, timeout: float | None, what: str) -> tuple[int | None, str]:
-    """The exit status, or None after a time-out, and the end of what it printed."""
+def supervise(process: subprocess.Popen[bytes], timeout: float | None, what: str) -> tuple[int | None, str]:
+    """Let a child go. Returns its exit status, or None after a time-out, and the end of what it printed."""
     tail, began = bytearray(), time.monotonic()
-    process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                               stderr=subprocess.STDOUT, bufsize=0, start_new_session=True)  # fmt: skip
 
-    def drain() -> None:
-        assert process.stdout
+    def talk() -> None:
+        assert process.stdin and process.stdout
+        with suppress(OSError), process.stdin:
+            process.stdin.write(b"go")
         with process.stdout:
             while chunk := process.stdout.read(65536):
                 tail[:] = (tail + chunk)[-8192:]
         process.wait()
 
-    reader = threading.Thread(target=drain, daemon=True)
+    talker = threading.Thread(target=talk, daemon=True)
     try:
-        reader.start()
+        talker.start()
         while process.poll() is None and time.monotonic() - began < (timeout or math.inf):
-            reader.join(0.2)
+            talker.join(0.2)
             show_status(f"{what}: {time.monotonic() - began:.0f} s")
         status = process.poll()
-    finally:  # the GPU compiler runs in processes of its own, so end the whole tree
-        with suppress(OSError):
-            if sys.platform != "win32":
-                os.killpg(process.pid, signal.SIGKILL)
-            elif process.poll() is None:
-                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
-        process.kill()
-        process.wait()
+    finally:
+        stop(process)
         show_status("")
-    reader.join(2)
+    talker.join(2)
     return status, tail.decode(errors="replace")
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """End a child and all that it has started: the GPU compiler runs in processes of its own."""
+    with suppress(OSError):
+        if sys.platform != "win32":
+            os.killpg(process.pid, signal.SIGKILL)
+        elif process.poll() is None:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
+    process.kill()
+    process.wait()
 
 
 def describe_exit(status: int) -> str:
@@ -1598,17 +1672,17 @@ class Plan:
     audit: Path | None  # --check-cache
     audit_mode: str | None  # the mode that makes that kind of cache
     tolerance: Tolerance
-    timeout: float | None
-    scratch: Path
+    children: Children
     work: Path  # where the starts write
     out_dir: Path | None
 
 
 def start(plan: Plan, what: str, folder: Path, mode: str | None, pinned: bool, **changes: Any) -> Start | Failure:
     say(f"{what}...")
+    loading = folder.exists() and any(folder.iterdir())
     folder.mkdir(exist_ok=True)
     job = replace(plan.job, mode=mode, folder=folder, dims=plan.job.dims if pinned else {}, **changes)
-    result = in_child(partial(measure, job), plan.scratch, plan.timeout, what)
+    result = plan.children.call(partial(measure, job), what, launch_next=not loading)  # it would slow a load
     if isinstance(result, Failure):
         full = shutil.disk_usage(folder).free < 2**20  # MIGraphX's own error does not say so
         return result._replace(text=f"{result.text} (No space left)") if full else result
@@ -1956,15 +2030,9 @@ def note_variables(kind: Kind) -> None:
         log.warning("ORT_MIGRAPHX_CACHE_PATH is for int8 tables. Programs go to %s.", kind.cache_variable)
 
 
-def make_plan(flags: argparse.Namespace, scratch: Path, work: Path) -> Plan:
+def make_plan(flags: argparse.Namespace, children: Children, work: Path) -> Plan:
     """Check all that the user gave us, before any compile."""
-
-    def must(call: Callable[[], T], what: str, message: str = "{}") -> T:
-        result = in_child(call, scratch, flags.timeout, what)
-        if isinstance(result, Failure):
-            raise UserError(message.format(f"{result.text}."))
-        return result
-
+    scratch, must = children.scratch, children.must
     if flags.install_ep:
         if sys.platform != "win32":
             raise UserError("--install-ep works on Windows only. Here, install AMD's plugin wheel or use --ep-library.")
@@ -2007,7 +2075,7 @@ def make_plan(flags: argparse.Namespace, scratch: Path, work: Path) -> Plan:
     job = Job(setup, path, dims, scratch / "inputs", flags.benchmark)
     shapes = {name: list(array.shape) for name, array in feed.items()}
     return Plan(job, model, generated, shapes, choose_modes(flags.mode, kind, bool(audit)), audit, audit_mode,
-                Tolerance(flags.rtol, flags.atol), flags.timeout, scratch, work, flags.out_dir)  # fmt: skip
+                Tolerance(flags.rtol, flags.atol), children, work, flags.out_dir)  # fmt: skip
 
 
 def run(flags: argparse.Namespace, notes: list[str]) -> int:
@@ -2021,7 +2089,7 @@ def run(flags: argparse.Namespace, notes: list[str]) -> int:
                 work = stack.enter_context(temporary_folder(flags.out_dir, 0o777))
             except OSError as error:
                 raise UserError(f"--out-dir cannot be written: {error}. Choose another folder.") from error
-        plan = make_plan(flags, scratch, work)
+        plan = make_plan(flags, stack.enter_context(closing(Children(scratch, flags.timeout))), work)
         fresh, rows = run_plan(plan)
     print((as_json if flags.json else as_text)(plan, fresh, rows, notes), flush=True)
     statuses = {row.status for row in rows} - {"skipped"}
@@ -2036,9 +2104,9 @@ def main(argv: list[str] | None = None) -> int:
         return child_main(Path(argv[1]))
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    for stop in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # clean up as after Ctrl-C
-            signal.signal(stop, signal.default_int_handler)
+    for ending in signal.Signals:  # after these, clean up as after Ctrl-C
+        if ending.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
     notes = Notes(logging.WARNING)
     log.addHandler(notes)
     try:

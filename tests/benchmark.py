@@ -41,7 +41,7 @@ LOAD = START.format(
 )
 CACHED = START.format(prepare=IMPORT, create="script.cached_session(model, sys.argv[2], provider='cpu')")
 HIT = f"""
-import sys, time, tracemalloc; {IMPORT}
+import sys, time, tracemalloc, onnxruntime; {IMPORT}
 if sys.argv[3] == "heap": tracemalloc.start()
 began = time.perf_counter()
 script.cached_session(sys.argv[1], sys.argv[2], provider="cpu")

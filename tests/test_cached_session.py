@@ -9,6 +9,7 @@ from dataclasses import replace
 import models
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from harness import CPU, ODD, ROOT, app, contents, entries, finish, obey_permissions, spawn
 from models import FLOAT, expected, node, tensor
@@ -110,7 +111,7 @@ def test_the_surroundings_count(standin, model, cache, change, part):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "value"), [(script, "FORMAT", 2), (script.ort, "__version__", "9"), (script, "processor", str)]
+    ("owner", "name", "value"), [(script, "FORMAT", 2), (onnxruntime, "__version__", "9"), (script, "processor", str)]
 )
 def test_versions_and_the_processor_count(model, cache, monkeypatch, owner, name, value):
     script.cached_session(model, cache, provider="cpu")
@@ -250,9 +251,9 @@ def test_checksums_stream_and_cover_every_part_of_a_file(tmp_path):
 
 def test_importing_has_no_side_effect(tmp_path):
     state = "(dict(os.environ), os.getcwd(), os.listdir(), logging.root.handlers[:], signal.getsignal(15))"
-    code = f"""import json, logging, os, signal, sys, threading, onnxruntime
+    code = f"""import json, logging, os, signal, sys, threading
 before = {state}
 sys.path.insert(0, {str(ROOT)!r}); import mxr_cache_example
 print(json.dumps([before == {state}, threading.active_count(), list(sys.modules)]))"""
     same, threads, modules = json.loads(finish(spawn(CPU, "-c", code)).out)
-    assert same and threads == 1 and not {"onnx", "requests", "filelock", "windowsml"} & set(modules)
+    assert same and threads == 1 and not {"numpy", "onnxruntime", "onnx", "requests", "filelock"} & set(modules)

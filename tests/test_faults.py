@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import models
 import psutil
@@ -105,10 +105,9 @@ def test_names_reach_any_console_escaped(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_elapsed_time_shows_on_a_terminal_only(capsys, monkeypatch, terminal):
+def test_elapsed_time_shows_on_a_terminal_only(capsys, monkeypatch, tmp_path, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    assert (
-        script.run_process([sys.executable, "-c", "import time; time.sleep(0.3)"], dict(os.environ), None, "work")[0]
-        == 0
-    )
+    with closing(script.Children(tmp_path, None)) as children:
+        first, second = (children.call(os.getpid, "work") for _ in range(2))
+    assert len({first, second, os.getpid()}) == 3
     assert ("\rwork: " in capsys.readouterr().err) == terminal
