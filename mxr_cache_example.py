@@ -610,7 +610,7 @@ def cache_key(setup: Setup, model: Path, dims: Mapping[str, int]) -> dict[str, s
     """All that changes the program, except external data: the manifest lists that, so a hit need not parse."""
     provider, library = setup.provider, setup.provider.library
     named = [v for k, v in (setup.options | program_variables()).items() if FILE_SETTING.search(k)]
-    beside = sorted(p for p in library.parent.iterdir() if re.search(r"\.(dll|so)\b", p.name)) if library else []
+    beside = sorted({library, *library.parent.glob("*.dll"), *library.parent.glob("*.so*")}) if library else []
     parts = {
         "format": FORMAT,
         "model": [model.name, digest(model)],
@@ -1336,6 +1336,13 @@ def save_message(path: Path, value: object) -> None:
 
 
 def child_main(scratch: Path) -> int:
+    if sys.platform == "win32":  # join a job that ends with this process; stop() uses the process group elsewhere
+        from ctypes import c_uint32, c_void_p, sizeof, windll
+
+        limits = (c_uint32 * 36)(0, 0, 0, 0, 0x2000)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION: KILL_ON_JOB_CLOSE
+        job = c_void_p(windll.kernel32.CreateJobObjectW(None, None))
+        windll.kernel32.SetInformationJobObject(job, 9, limits, sizeof(limits))
+        windll.kernel32.AssignProcessToJobObject(job, c_void_p(-1))
     importlib.import_module("onnxruntime")
     if sys.stdin.read():  # wait for the word to go; without it, the parent has gone
         try:
@@ -1422,11 +1429,9 @@ def supervise(process: subprocess.Popen[bytes], timeout: float | None, what: str
 
 def stop(process: subprocess.Popen[bytes]) -> None:
     """End a child and all that it has started: the GPU compiler runs in processes of its own."""
-    with suppress(OSError):
-        if sys.platform != "win32":
+    if sys.platform != "win32":
+        with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
-        elif process.poll() is None:
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
     process.kill()
     process.wait()
 
@@ -1742,11 +1747,11 @@ def keep(folder: Path, out_dir: Path, in_use: list[Path | None]) -> Path:
 def audit_file(plan: Plan, fresh: Start) -> Row:
     """Open a context model or an optimized model where it is. Opening one never writes to it."""
     assert plan.audit and plan.audit_mode
-    mode, folder, stat = MODES[plan.audit_mode]._replace(program="*"), plan.work / "existing", plan.audit.stat()
+    mode, folder, before = MODES[plan.audit_mode]._replace(program="*"), plan.work / "existing", plan.audit.stat()
     setup = plan.job.setup if mode.context else replace(plan.job.setup, optimization="disable")
     warm = start(plan, "existing: loading", folder, None, mode.pinned, setup=setup, model=plan.audit)
-    files = {plan.audit.name: (stat.st_size, stat.st_mtime_ns)}
-    return judge_existing(mode, Trial(None, warm, files, files), fresh, plan)
+    files = [{plan.audit.name: (stat.st_size, stat.st_mtime_ns)} for stat in (before, plan.audit.stat())]
+    return judge_existing(mode, Trial(None, warm, *files), fresh, plan)
 
 
 def audit_folder(plan: Plan, fresh: Start, fresh_pinned: bool) -> Row:
@@ -1978,7 +1983,7 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)
     many, modes = partial(add, action="append", default=[]), [*MODES, "safe", "all"]
     add("--model", metavar="PATH", default=RESNET_NAME, help=f"default {RESNET_NAME}, which is downloaded if missing")
-    add("--provider", choices=PROVIDERS, default="auto", help="only auto, the default, may end on the CPU")
+    add("--provider", metavar="NAME", choices=PROVIDERS, default="auto", help=f"{', '.join(PROVIDERS)}; default auto")
     add("--ep-library", metavar="PATH", help="a plugin library, or the folder that holds AMD's")
     add("--install-ep", action="store_true", help="have Windows ML install AMD's package")
     add("--device", metavar="N", type=partial(number, int, 0), default=0, help="which of the provider's; default 0")
@@ -1986,7 +1991,7 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     many("--mode", metavar="NAME", choices=modes, help=f"{', '.join(modes)}; repeatable; default: the first three")
     many("--dim", metavar="NAME=SIZE", type=partial(pair, count, str.rpartition), help="repeatable; default size 1")
     add("--inputs", metavar="FILE.npz", type=absolute, help="your own inputs, in place of seeded random ones")
-    add("--optimization", choices=LEVELS, default="all", help="onnxruntime's graph optimizations; default all")
+    add("--optimization", metavar="LEVEL", choices=LEVELS, default="all", help=f"{', '.join(LEVELS)}; default all")
     add("--rtol", metavar="X", type=amount, help="relative tolerance for 'close'; default: by the output's type")
     add("--atol", metavar="X", type=amount, help="absolute tolerance for 'close'; default: by the output's magnitude")
     add("--check-cache", metavar="PATH", type=absolute, help="audit a MIGraphX cache folder or a compiled model file")

@@ -22,7 +22,8 @@ WINDOWSML = """
 import pathlib, shutil, types
 def ensure_ready(): shutil.copy("after installing", pathlib.Path(__file__).with_name("answer"))
 class EpCatalog:
-    def find_all_providers(self): return [types.SimpleNamespace(name="AMDGPUExecutionProvider", ensure_ready=ensure_ready)]
+    def find_all_providers(self):
+        return [types.SimpleNamespace(name="AMDGPUExecutionProvider", ensure_ready=ensure_ready)]
 """
 
 
