@@ -236,7 +236,7 @@ class Setup:
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Links are not followed: the provider names its programs after the file name that it is given."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def narrow(path: Path, encoding: str = "ascii") -> str:
@@ -257,7 +257,14 @@ def variables(pattern: re.Pattern[str]) -> Options:
 
 
 def program_variables() -> Options:
-    return {name: value for name, value in variables(PROGRAM_VARIABLE).items() if not CACHE_VARIABLE.match(name)}
+    return anchored(
+        {name: value for name, value in variables(PROGRAM_VARIABLE).items() if not CACHE_VARIABLE.match(name)}
+    )
+
+
+def anchored(settings: Options) -> Options:
+    """With absolute file names: the provider would look for a relative one in the cache, and ignore its absence."""
+    return {k: str(absolute(v)) if FILE_SETTING.search(k) and os.path.isfile(v) else v for k, v in settings.items()}
 
 
 def processor() -> str:
@@ -420,9 +427,9 @@ def find_provider(
     amd = find_amd_plugin(index, probe) if name in ("auto", "amdgpu") else None
     if isinstance(amd, Provider):
         return amd
-    for kind in (BUILT_IN, DIRECTML):
-        if (name == kind.name or (name, kind) == ("auto", BUILT_IN)) and kind.ep_name in ort.get_available_providers():
-            return Provider(kind, index=index, device=f"GPU {index}")
+    built_in = {"auto": BUILT_IN, "migraphx": BUILT_IN, "directml": DIRECTML}.get(name)
+    if built_in and built_in.ep_name in ort.get_available_providers():
+        return Provider(built_in, index=index, device=f"GPU {index}")
     if name not in ("auto", "cpu"):
         why = amd or f"this onnxruntime lacks it; install onnxruntime-{name} in its place"
         raise UserError(f"The provider '{name}' is not available: {why}. --ep-library takes a plugin's path.")
@@ -434,23 +441,27 @@ def find_provider(
 def make_setup(provider: Provider, options: Mapping[str, object], optimization: str) -> Setup:
     if optimization not in LEVELS:
         raise UserError(f"The optimization level must be one of {', '.join(LEVELS)}.")
-    own, chosen = provider.kind.cache_option, dict(provider.kind.defaults)
-    for key, given in options.items():
+    own = provider.kind.cache_option
+    for key in options:
         if CACHE_OPTION.search(key):
             other = f"This provider's cache option is '{own}', not '{key}'. " if own not in (None, key) else ""
             raise UserError(
                 f"{other}Leave out the option '{key}': the cache's place is set for you. --out-dir keeps the "
                 "compiled files, and --check-cache audits a cache of your own."
             )
-        value = str(given)
-        chosen[key] = os.path.abspath(value) if FILE_SETTING.search(key) and os.path.isfile(value) else value
-    return Setup(provider, chosen, optimization)
+    return Setup(provider, provider.kind.defaults | anchored({k: str(v) for k, v in options.items()}), optimization)
 
 
 def cache_bypass(options: Options) -> str | None:
     """The option, if any, that tells the provider not to use its cache."""
     on = (key for key, value in options.items() if value.lower() in ("1", "true", "on", "enable", "enabled"))
     return next((key for key in on if key.endswith(("force_recompile", "disable_caching"))), None)
+
+
+def gpu_number(devices: list[Device], index: int) -> int:
+    """Which GPU a device is. One GPU can be listed twice."""
+    gpus = [(device.device.device_id, *sorted(device.device.metadata.items())) for device in devices]
+    return list(dict.fromkeys(gpus)).index(gpus[index])
 
 
 def start_session(setup: Setup, model: Path, dims: Mapping[str, int], mode: str | None, folder: str = ".") -> Session:
@@ -465,8 +476,7 @@ def start_session(setup: Setup, model: Path, dims: Mapping[str, int], mode: str 
     device, number = provider.kind.ep_name, provider.index
     if provider.library:
         devices = register(provider)[1]
-        gpus = [(d.device.device_id, sorted(d.device.metadata.items())) for d in devices]  # one may be listed twice
-        device, number = devices[number], len({repr(gpu) for gpu in gpus[: gpus.index(gpus[number])]})
+        device, number = devices[number], gpu_number(devices, number)
     if number and provider.kind.name != "plugin":
         options["device_id"] = str(number)  # AMD's plugin goes by this option, whichever device it is handed
     for key, value in setup.options.items():
@@ -500,9 +510,10 @@ ADVICE = {
     "CreateEpFactories|invalid ELF|file too short|Error 193|Bad EXE": "It is not a plugin library for this system.",
     "Failed to load library|Error loading": "Check that it is a plugin, and that the libraries it needs can be found.",
     "[Oo]pset \\d+ is|IR version": "Update onnxruntime, or export the model with an older opset.",
-    "No space left|not enough space|File too large": "The disk is full: free some space, or move --out-dir.",
+    "No space left|not enough space|File too large": "The disk is full: free some space, or choose another folder.",
     "Failed to call function": "MIGraphX could not compile or save the program: check the free disk space.",
     "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
+    "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
     "MXR cache file does not exist": "Put the .mxr file beside the context model.",
     "dynamic input shapes|cannot be fused together": "EPContext cannot hold this model: use the mode cache_dir.",
     "Non-zero status code": "If the model needs particular sizes or values, give --dim or --inputs.",
@@ -525,6 +536,7 @@ def advise(error: str) -> str:
 FORMAT = 1
 KEEP_CURRENT, KEEP_SUPERSEDED = 8, 2  # entries per model path: of the model as it is now, and of earlier versions
 ENTRY_FILES = ("manifest*", "*.mxr", "model_ctx*", "optimized.*", "source/*")
+PADDING_SETTING = re.compile("dynamic_batch|compile_batches|static_pad", re.IGNORECASE)  # makes shapes at run time
 Files = dict[str, tuple[int, int]]  # name -> size, modification time
 
 
@@ -564,8 +576,10 @@ def cached_session(
         raise
     except Exception as error:  # the provider's errors have no common base
         log.warning("Not cached: %s", advise(str(error)))
-        with cache_variables_hidden(kind):
-            session = start_session(setup, path, sizes, None)
+        try:
+            session = open_in(None, setup, path, sizes)
+        except Exception as fault:
+            raise UserError(f"{path} cannot be opened, even with no cache: {advise(str(fault))}") from fault
     if kind != CPU and not placement(session, kind).on_provider:
         log.warning("Running on the CPU: the provider took no node. Some need every dimension given in `dims`.")
     return session
@@ -577,7 +591,7 @@ def load_or_build(setup: Setup, path: Path, dims: dict[str, int], cache_dir: Pat
         raise ValueError(f"the provider {setup.provider.kind.name} has no cache")
     if bypass := cache_bypass(setup.options):
         raise ValueError(f"the option {bypass} turns the cache off")
-    key, owner = cache_key(setup, path, dims), f"mxr-{fingerprint(os.path.normcase(path))[:8]}"
+    key, owner = cache_key(setup, path, dims), f"mxr-{fingerprint(os.path.normcase(os.path.normpath(path)))[:8]}"
     if session := load_hit(setup, path, dims, cache_dir, key)[0]:
         return session
 
@@ -586,22 +600,24 @@ def load_or_build(setup: Setup, path: Path, dims: dict[str, int], cache_dir: Pat
     model = read_source_model(path)
     check_dims(model, dims)
     require_room(cache_dir, model.size)
-    with FileLock(cache_dir / f"{owner}.lock"):  # the system frees it if this process is killed
+    with FileLock(cache_dir / f"{owner}.lock", mode=0o666):  # the system frees it if this process is killed
         session, rejected = load_hit(setup, path, dims, cache_dir, key)  # whoever held the lock may have built it
         if session:
             return session
         log.info("miss: %s", next(iter(rejected.values()), None) or what_changed(key, entries(cache_dir, owner)))
         for entry in entries(cache_dir, owner):
-            if entry in rejected or not read_manifest(entry):
+            if not read_manifest(entry):  # what a killed process left
                 discard(entry)
         entry = cache_dir / f"{owner}-{fingerprint(key)[:16]}-{os.urandom(4).hex()}"
         entry.mkdir()
         try:
             manifest = build_entry(setup, model, dims, entry, key)
-            session = load_entry(setup, path, dims, entry)
+            session = load_entry(setup, path, dims, entry, manifest)
         except BaseException:
             discard(entry)
             raise
+        for entry in rejected.keys() & entries(cache_dir, owner):  # only now: the fault may have been the GPU's
+            discard(entry)
         prune(entries(cache_dir, owner), manifest)
         return session
 
@@ -633,29 +649,30 @@ def load_hit(
     rejected = {}
     data_digest = cache(lambda name: (model.parent / name).is_file() and digest(model.parent / name))
     for entry in entries(cache_dir, f"mxr-*-{fingerprint(key)[:16]}"):
-        manifest = read_manifest(entry)
-        if manifest and (manifest.key != key or any(data_digest(n) != d for n, d in manifest.data.items())):
-            continue
         try:
-            session = load_entry(setup, model, dims, entry)
+            if not (manifest := read_manifest(entry)):
+                raise ValueError("its manifest is missing or fails its checksum")
+            if manifest.key != key or any(data_digest(name) != known for name, known in manifest.data.items()):
+                continue
+            session = load_entry(setup, model, dims, entry, manifest)
         except Exception as error:
-            rejected[entry] = f"{entry.name} is damaged or half written: {error}"
+            rejected[entry] = f"{entry.name} is damaged, half written or will not load: {error}"
             continue
-        log.info("hit: %s matches the model and its checksums", entry)
+        with suppress(OSError):
+            os.utime(entry)  # for prune()
+        log.info("hit: %s%s", entry, "; its programs for each input shape are not checksummed" * manifest.open)
         return session, rejected
     return None, rejected
 
 
-def load_entry(setup: Setup, model: Path, dims: dict[str, int], entry: Path) -> Session:
+def load_entry(setup: Setup, model: Path, dims: dict[str, int], entry: Path, manifest: Manifest) -> Session:
     """Check an entry and open it. It is safe from discard() for as long as the session lives."""
-    kind = setup.provider.kind
     with ExitStack() as stack:
         hold = stack.enter_context(open(entry / "manifest", "rb"))
         with suppress(OSError):
             flock(hold, exclusive=False)
-        manifest, before = read_manifest(entry), list_files(entry)
-        if not manifest:
-            raise ValueError("its manifest fails its checksum")
+        if "manifest" not in (before := list_files(entry)):
+            raise ValueError("it has just been pruned")
         for name in manifest.files.keys() | (set() if manifest.open else set(matching(before, "*.mxr"))):
             if digest(entry / name) != manifest.files.get(name):
                 raise ValueError(f"{name} fails its checksum")
@@ -665,9 +682,8 @@ def load_entry(setup: Setup, model: Path, dims: dict[str, int], entry: Path) -> 
                 require_room(entry, model.stat().st_size)
             except OSError as error:  # or a new shape would compile, fail to save, and raise
                 log.warning("New input shapes will not be cached: %s", error)
-                setup = replace(setup, options=setup.options | kind.read_only)
-        with cache_variables_hidden(kind):
-            session = start_session(setup, model, dims, kind.safe, provider_path(entry, kind))
+                setup = replace(setup, options=setup.options | setup.provider.kind.read_only)
+        session = open_in(entry, setup, model, dims)
         if manifest.open and fingerprint([model.name, digest(model)]) != manifest.key["model"]:
             raise ValueError("the model changed while it was being opened")
         if not manifest.open and list_files(entry) != before:
@@ -680,10 +696,9 @@ def build_entry(setup: Setup, model: Model, dims: dict[str, int], entry: Path, k
     kind, home = setup.provider.kind, model.path.parent
     assert kind.safe
     data = {name: digest(home / name) for name in model.data}
-    with cache_variables_hidden(kind):
-        placed = placement(start_session(setup, model.path, dims, kind.safe, provider_path(entry, kind)), kind)
+    placed = placement(open_in(entry, setup, model.path, dims), kind)
     programs = matching(list_files(entry), MODES[kind.safe].program)
-    pads = re.search("dynamic_batch|compile_batches|static_pad", str([setup.options, program_variables()]).lower())
+    pads = any(map(PADDING_SETTING.search, setup.options | program_variables()))
     is_open = bool(kind.cache_option and (len(programs) < placed.partitions or pads))
     if not programs and not is_open:
         raise ValueError("the provider wrote no program")
@@ -699,6 +714,34 @@ def build_entry(setup: Setup, model: Model, dims: dict[str, int], entry: Path, k
     return manifest
 
 
+def open_in(entry: Path | None, setup: Setup, model: Path, dims: dict[str, int]) -> Session:
+    """Start a session whose only cache is the entry, if there is one."""
+    kind = setup.provider.kind
+    mode, folder = (kind.safe, provider_path(entry, kind)) if entry else (None, "")
+    if not kind.cache_variable:
+        return start_session(setup, model, dims, mode, folder)
+    with PROCESS_LOCK:  # MIGraphX reads its variables while a session is created, and they win over the options
+        original = variables(PROGRAM_VARIABLE)
+        try:
+            os.environ.update(program_variables())
+            for name in variables(CACHE_VARIABLE):
+                del os.environ[name]
+            os.unsetenv(kind.cache_variable)  # native code can set it without os.environ knowing
+            return start_session(setup, model, dims, mode, folder)
+        finally:
+            os.environ.update(original)
+
+
+def provider_path(folder: Path, kind: Kind) -> str:
+    """A name for the folder that reaches the provider intact. Only MIGraphX on Windows is particular."""
+    if sys.platform != "win32" or not kind.cache_option:
+        return str(folder)
+    name = narrow(folder) if narrow(folder).isascii() else os.path.relpath(folder)  # 8.3 names can be turned off
+    if not name.isascii():
+        raise ValueError(f"the provider cannot open {folder}; choose a cache folder with an ASCII path")
+    return name
+
+
 def read_manifest(entry: Path) -> Manifest | None:
     with suppress(OSError, ValueError, TypeError, RecursionError):
         checksum, fields = json.loads((entry / "manifest").read_bytes())
@@ -708,12 +751,13 @@ def read_manifest(entry: Path) -> Manifest | None:
 
 
 def entries(cache_dir: Path, prefix: str) -> list[Path]:
-    """Our entries whose names begin so, newest first."""
-    found = []
+    """Our entries whose names begin so, the most recently used first."""
+    used = {}
     for entry in cache_dir.glob(f"{prefix}-*"):
-        if re.fullmatch(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}", entry.name) and not entry.is_symlink():
-            found.append((list_files(entry).get("manifest", (0, 0))[1], entry))
-    return [entry for _, entry in sorted(found, reverse=True)]
+        with suppress(OSError):  # another process may be removing it
+            if re.fullmatch(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}", entry.name) and not entry.is_symlink():
+                used[entry] = entry.stat().st_mtime_ns
+    return sorted(used, key=used.__getitem__, reverse=True)
 
 
 def what_changed(key: dict[str, str], earlier: list[Path]) -> str:
@@ -723,14 +767,16 @@ def what_changed(key: dict[str, str], earlier: list[Path]) -> str:
     return "changed: " + (", ".join(part for part in key if key[part] != last.key.get(part)) or "external data")
 
 
-def prune(newest_first: list[Path], current: Manifest) -> None:
+def prune(recent_first: list[Path], current: Manifest) -> None:
     same, superseded = [], []
-    for entry in newest_first:
+    for entry in recent_first:
         manifest = read_manifest(entry)
         if manifest and (manifest.key.get("model"), manifest.data) == (current.key["model"], current.data):
             same.append(entry)
         else:
             superseded.append(entry)
+    if same[KEEP_CURRENT:]:
+        log.warning("Over %d setups of one model share this cache, so the least recently used goes.", KEEP_CURRENT)
     for entry in same[KEEP_CURRENT:] + superseded[KEEP_SUPERSEDED:]:
         discard(entry)
 
@@ -754,29 +800,6 @@ def flock(file: IO[bytes], exclusive: bool) -> None:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-
-
-@contextmanager
-def cache_variables_hidden(kind: Kind) -> Iterator[None]:
-    """MIGraphX reads these while a session is created, and they would win over the entry's folder."""
-    with ExitStack() as stack:
-        if kind.cache_variable:
-            stack.enter_context(PROCESS_LOCK)
-            hidden = variables(CACHE_VARIABLE)
-            stack.callback(os.environ.update, hidden)
-            for name in hidden:
-                del os.environ[name]
-        yield
-
-
-def provider_path(folder: Path, kind: Kind) -> str:
-    """A name for the folder that reaches the provider intact. Only MIGraphX on Windows is particular."""
-    if sys.platform != "win32" or not kind.cache_option:
-        return str(folder)
-    name = narrow(folder) if narrow(folder).isascii() else os.path.relpath(folder)  # 8.3 names can be turned off
-    if not name.isascii():
-        raise ValueError(f"the provider cannot open {folder}; choose a cache folder with an ASCII path")
-    return name
 
 
 def require_room(folder: Path, size: int) -> None:
@@ -825,8 +848,11 @@ def digest(path: Path) -> str:
         return state.hexdigest()
 
     starts = range(0, size, part)
-    with ThreadPoolExecutor(4) as pool:
-        return fingerprint(list(pool.map(digest_part, starts, [memoryview(bytearray(block)) for _ in starts])))
+    buffers = [memoryview(bytearray(block)) for _ in starts]
+    if size > part:
+        with suppress(RuntimeError), ThreadPoolExecutor(4) as pool:  # pools refuse work once the main thread has ended
+            return fingerprint(list(pool.map(digest_part, starts, buffers)))
+    return fingerprint(list(map(digest_part, starts, buffers)))
 
 
 # ======================================================================================================================
@@ -1364,7 +1390,9 @@ class Children:
         self.waiting = [self.launch()]
 
     def launch(self) -> subprocess.Popen[bytes]:
-        env = {name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)}
+        env = {
+            name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)
+        } | program_variables()
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         env |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), narrow(self.scratch))
         command, pipe = [sys.executable, os.path.abspath(__file__), "--child", str(self.scratch)], subprocess.PIPE
@@ -1567,8 +1595,8 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
     if not on_cpu and any(isinstance(start, Start) and not start.placed.on_provider for start in (cold, warm)):
         return False, "ran on the CPU: the provider took no node. Check that it supports the model's operators."
     if not programs:
-        said = "".join(f"{line} " for line in cold.said if line.startswith("Not cached")) if cold else ""
-        return False, f"nothing written. {said}Check for an option that turns caching or MIGraphX off."
+        said = cold and " ".join(line for line in cold.said if line.startswith("Not cached"))
+        return False, f"nothing written. {said or 'Check for an option that turns caching or MIGraphX off.'}"
     if not isinstance(warm, Start):
         assert warm
         return None if warm.died else False, f"would not load: {advise(warm.text)}"
@@ -2042,7 +2070,9 @@ def make_plan(flags: argparse.Namespace, children: Children, work: Path) -> Plan
         if sys.platform != "win32":
             raise UserError("--install-ep works on Windows only. Here, install AMD's plugin wheel or use --ep-library.")
         say("Asking Windows ML to install AMD's package...")
-        needs = "It needs Windows 11 24H2, a current GPU driver, and a Python that is not from the Microsoft Store."
+        needs = (
+            "It needs Windows 11 24H2, a Python from outside the Microsoft Store, and the driver that Microsoft lists."
+        )
         must(install_package, "installing", f"Windows ML could not install AMD's package: {{}} {needs}")
     path, audit, name = absolute(flags.model), flags.check_cache, flags.provider
     audit_mode = audit and cache_kind(audit, path)

@@ -1,6 +1,7 @@
 """Applications that call cached_session(): `application.py SCENARIO KEYWORDS_AS_JSON`. Each prints one JSON line."""
 
 import gc
+import itertools
 import json
 import logging
 import os
@@ -119,6 +120,18 @@ def swapped(keywords):
 
     script.start_session = swap
     return once(keywords)
+
+
+def published(keywords):
+    """Another process publishes its entry just after we have found it unfinished."""
+    read_manifest, calls = script.read_manifest, itertools.count()
+    script.read_manifest = lambda entry: read_manifest(entry) if next(calls) else None
+    return once(keywords)
+
+
+def putenv(keywords):
+    os.putenv("ORT_MIGRAPHX_CACHE_DIR", ".")
+    return versions(keywords)
 
 
 if __name__ == "__main__":

@@ -212,10 +212,39 @@ def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, t
     assert contents(cache).items() > others.items() and os.listdir(first) == ["notes.txt"]
 
 
-def test_variants_of_one_model_are_bounded_too(cache, tmp_path):
+def test_variants_of_one_model_are_bounded_too_and_the_one_in_daily_use_stays(cache, tmp_path):
     model = models.dense(tmp_path / "model.onnx", batch="N")
-    app(CPU, model, cache, scenario="variants", changes=[{"dims": {"N": size}} for size in range(1, 12)])
-    assert len(entries(cache)) == 8
+    seen = app(
+        CPU, model, cache, scenario="variants", changes=[{"dims": {"N": n}} for size in range(2, 12) for n in (1, size)]
+    )
+    assert len(entries(cache)) == 8 and seen["outcomes"][2::2] == ["hit"] * 9
+    assert seen["log"][-1].startswith("WARNING Over 8 setups")
+
+
+@posix
+def test_dot_dot_after_a_link_means_what_it_means_to_the_system(cache, tmp_path):
+    models.dense(tmp_path / "model.onnx", seed=0)
+    (models.dense(tmp_path / "far" / "model.onnx", seed=1).parent / "sub").mkdir()
+    (tmp_path / "link").symlink_to("far/sub")
+    assert app(CPU, "link/../model.onnx", cache)["y"] == [expected(1)]
+
+
+def test_a_relative_calibration_table_reaches_the_provider_as_an_absolute_one(model, tmp_path, monkeypatch):
+    name, setup = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME", script.Setup(script.Provider(script.AMDGPU_EP), {}, "all")
+    (tmp_path / "table").touch()
+    monkeypatch.setenv(name, "table")
+    monkeypatch.setattr(script, "start_session", lambda *_: os.environ[name])
+    assert (script.open_in(None, setup, model, {}), os.environ[name]) == (str(tmp_path / "table"), "table")
+
+
+def test_a_thread_that_outlives_the_main_one_is_cached_too(cache, tmp_path):
+    model = models.tables(tmp_path / "model.onnx", count=1, rows=3000)
+    code = f"""import sys, threading; sys.path.insert(0, {str(ROOT)!a}); from mxr_cache_example import cached_session
+def serve():
+    threading.main_thread().join()
+    cached_session(*sys.argv[1:], provider="cpu")
+threading.Thread(target=serve).start()"""
+    assert "Not cached" not in finish(spawn(CPU, "-c", code, model, cache)).err and len(entries(cache)) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def test_seeded_damage(backend, model, cache, rounds):
     seen = app(backend, model, cache, scenario="damage", rounds=rounds)
     assert seen["y"] == [expected(0)] * (rounds + 1)
     assert seen["outcomes"] == ["miss"] * (rounds + 1)
-    assert all("damaged or half written" in line for line in seen["log"][1:]), seen["log"]
+    assert all("is damaged" in line for line in seen["log"][1:]), seen["log"]
     assert len(entries(cache)) == 1
 
 
@@ -106,3 +106,23 @@ def test_a_model_replaced_during_a_hit_does_not_poison_an_open_entry(amd, cache,
     app(amd, model, cache)
     assert app(amd, model, cache, scenario="swapped", newer=str(newer), batches=[2])["y"] == [expected(1, 2)]
     assert app(amd, models.dense(model, batch="N"), cache, batches=[2])["y"] == [expected(0, 2)]
+
+
+def test_an_entry_that_is_published_while_we_look_is_checked_like_any_other(backend, cache, tmp_path):
+    theirs, ours = (models.dense(tmp_path / str(seed) / "model.onnx", seed, external=True) for seed in (0, 1))
+    app(backend, theirs, cache)
+    assert app(backend, ours, cache, scenario="published")["y"] == [expected(1)]
+
+
+def test_a_passing_fault_of_the_gpu_costs_no_entry(standin, model, cache):
+    app(standin, model, cache)
+    assert (
+        "even with no cache"
+        in finish(start_app(standin.with_env(STANDIN_FAULT="no_memory:device 0"), model, cache)).err
+    )
+    assert app(standin, model, cache)["outcomes"] == ["hit"]
+
+
+def test_a_variable_that_only_native_code_sees_cannot_defeat_the_key(amd, model, cache, tmp_path):
+    versions = [str(models.dense(tmp_path / f"{seed}.onnx", seed)) for seed in (0, 1)]
+    assert app(amd, model, cache, scenario="putenv", versions=versions)["y"] == [expected(0), expected(1)]

@@ -63,7 +63,10 @@ def test_every_mode_and_json_key_is_documented(model):
 
 
 def test_the_stated_limits_are_the_scripts():
-    assert f"the {script.KEEP_CURRENT} newest entries of the current model and the {script.KEEP_SUPERSEDED} " in README
+    assert (
+        f"the {script.KEEP_CURRENT} most recently used entries of the current model and the {script.KEEP_SUPERSEDED} "
+        in README
+    )
     assert f"limited to {script.INPUT_LIMIT // 2**30} GiB" in README
 
 

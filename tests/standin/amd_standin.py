@@ -11,6 +11,7 @@ the model with its weights inside. test_amd_behaviour.py holds the caching behav
     STANDIN_FAULT        see standin_faults.py
 """
 
+import ctypes
 import hashlib
 import importlib.util
 import itertools
@@ -53,6 +54,13 @@ def event(name):
         with open(log, "a") as file:
             file.write(name + "\n")
     return fault(name)
+
+
+def getenv(name):
+    """The provider reads the process's environment, of which os.environ is only a copy."""
+    runtime = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    runtime.getenv.restype = ctypes.c_char_p
+    return (runtime.getenv(name.encode()) or b"").decode("mbcs" if os.name == "nt" else "utf-8")
 
 
 def arch():
@@ -103,7 +111,7 @@ def plugin_options(device, given, config):
     if "ep.context_file_path" in options:
         options["ep.context_file_path"] = stream_path(options["ep.context_file_path"], "provider option")
     for variable, key in VARIABLES.items():
-        if value := os.environ.get(variable, "").strip(" \"'"):
+        if value := getenv(variable).strip(" \"'"):
             options[key] = stream_path(value, "environment variable")
     return options
 

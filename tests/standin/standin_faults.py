@@ -1,6 +1,7 @@
 """Faults on demand: STANDIN_FAULT=action:event, or action:event:folder to strike only in that working directory.
 
-The events are register, compile, save (half way through the write), load, run and bind.
+The events are register, "device N" (a session begins), compile, save (half way through the write), load, run
+and bind.
 """
 
 import atexit
