@@ -146,15 +146,17 @@ class Mode(NamedTuple):
     program: str  # the file that holds the compiled program
     pinned: bool = False  # symbolic dimensions need a size before the session exists
     context: bool = False  # a warm start opens a context model
+    embedded: bool = False  # which holds the program itself
+    export: bool = False  # there is no warm start
 
 
 MODES = {
     "cache_dir": Mode("*.mxr"),
     "env_var": Mode("*.mxr"),
     "epcontext": Mode("*model_ctx.onnx", pinned=True, context=True),
-    "epcontext_embedded": Mode("*model_ctx.onnx", pinned=True, context=True),
+    "epcontext_embedded": Mode("*model_ctx.onnx", pinned=True, context=True, embedded=True),
     "optimized_model": Mode("*optimized.onnx"),
-    "dml_export": Mode("*Partition_*.bin", pinned=True),
+    "dml_export": Mode("*Partition_*.bin", pinned=True, export=True),
 }
 DEFAULT_MODES = ("cache_dir", "env_var", "epcontext")
 Recipe = Callable[[str, "Settings", Device, Options, str], "Session"]
@@ -515,8 +517,9 @@ ADVICE = {
     "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
     "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
     "MXR cache file does not exist": "Put the .mxr file beside the context model.",
+    "initializer name is not unique": "Update onnxruntime: 1.24 cannot save the weights of a subgraph apart.",
     "dynamic input shapes|cannot be fused together": "EPContext cannot hold this model: use the mode cache_dir.",
-    "Non-zero status code": "If the model needs particular sizes or values, give --dim or --inputs.",
+    "Non-zero status code": "If the model needs particular sizes or values, give them with --inputs or --dim.",
 }
 
 
@@ -865,13 +868,14 @@ RESNET_URL = "{hub}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
 INPUT_LIMIT = 4 * 2**30  # bytes, of all inputs together
 PROTOBUF_LIMIT = 2 * 2**30
+PASS_INDICES_ON = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # The numpy type of each ONNX element type that has one, by its number.
 DTYPES = dict(enumerate(("f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8", "c8", "c16"), 1))
 
 
 class Input(NamedTuple):
     name: str
-    dtype: str | None  # None if numpy cannot hold it
+    dtype: str
     dims: tuple[int | str | None, ...] | None  # a size, a name or neither; None if even the rank is unknown
     rows: int  # of the table that it indexes, or 0
 
@@ -880,6 +884,7 @@ class Input(NamedTuple):
 class Model:
     path: Path
     inputs: tuple[Input, ...]
+    beyond_numpy: tuple[str, ...]  # the inputs and outputs that numpy cannot hold
     operators: frozenset[str]
     data: tuple[str, ...]  # its external-data files
     size: int  # bytes, with those
@@ -1028,6 +1033,8 @@ def read_model(path: Path) -> Model:
             parse_without_weights(proto, file, min(path.stat().st_size, PROTOBUF_LIMIT))
     except (DecodeError, LookupError):
         proto.Clear()
+    if any(isinstance(value.name, bytes) for value in (*proto.graph.input, *proto.graph.output)):
+        raise UserError(f"The model {path} has an input or output whose name is not UTF-8. Export it again.")
     if not (proto.graph.output and proto.opset_import):
         raise UserError(f"The model {path} is cut short, or is not an ONNX file. Download or export it again.")
     nodes = list(walk(node for body in (proto.graph, *proto.functions) for node in body.node))
@@ -1038,7 +1045,10 @@ def read_model(path: Path) -> Model:
     tensors = [t for g in graphs for t in g.initializer] + [t for a in attributes for t in (a.t, *a.tensors)]
     data = external_data(path, tensors + [t for s in sparse for t in (s.values, s.indices)])
     size = sum((path.parent / name).stat().st_size for name in (path.name, *data))
-    return Model(path, read_inputs(proto.graph), frozenset(node.op_type for node in nodes), data, size)
+    inputs = read_inputs(proto.graph)
+    beyond = [spec.name for spec in inputs if not spec.dtype]
+    beyond += [value.name for value in proto.graph.output if value.type.tensor_type.elem_type not in (0, *DTYPES)]
+    return Model(path, inputs, tuple(beyond), frozenset(node.op_type for node in nodes), data, size)
 
 
 def read_source_model(path: Path) -> Model:
@@ -1078,7 +1088,7 @@ def read_inputs(graph: Any) -> tuple[Input, ...]:
         if node.op_type == "Gather" and len(node.input) == 2 and weights.get(node.input[0]):
             shape, axis = weights[node.input[0]], next((a.i for a in node.attribute if a.name == "axis"), 0)
             index, count = node.input[1], shape[axis % len(shape)]
-        elif node.op_type in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze") and rows.keys() & node.output:
+        elif node.op_type in PASS_INDICES_ON and node.input and rows.keys() & node.output[:1]:
             index, count = node.input[0], rows[node.output[0]]
         else:
             continue
@@ -1087,11 +1097,15 @@ def read_inputs(graph: Any) -> tuple[Input, ...]:
     for value in graph.input:
         tensor = value.type.tensor_type
         if value.name not in weights and not value.type.HasField("optional_type"):  # old files list their weights
-            dims = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-                    for d in tensor.shape.dim]  # fmt: skip
-            known = tuple(dims) if tensor.HasField("shape") else None
-            inputs.append(Input(value.name, DTYPES.get(tensor.elem_type), known, rows.get(value.name, 0)))
+            known = tuple(map(read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+            inputs.append(Input(value.name, DTYPES.get(tensor.elem_type, ""), known, rows.get(value.name, 0)))
     return tuple(inputs)
+
+
+def read_dim(dim: Any) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)  # exporters' words for "any"
 
 
 def drop_folded_inputs(saved: Path, session: Session) -> None:
@@ -1124,9 +1138,9 @@ def check_size(sizes: Iterable[int]) -> None:
 def make_inputs(model: Model, dims: dict[str, int], npz: Path | None) -> tuple[dict[str, Array], dict[str, int]]:
     """The arrays to run on, and the size of each symbolic dimension."""
     names = check_dims(model, dims)
+    if model.beyond_numpy:
+        raise UserError(f"'{model.beyond_numpy[0]}' is not a tensor that numpy can hold. Export it as float32.")
     for spec in model.inputs:
-        if spec.dtype is None:
-            raise UserError(f"The input '{spec.name}' is not a tensor that numpy can hold. Export it as float32.")
         if spec.dims is None and not npz:
             raise UserError(f"The model gives no shape for its input '{spec.name}'. Pass one with --inputs.")
     if npz:
@@ -1136,7 +1150,10 @@ def make_inputs(model: Model, dims: dict[str, int], npz: Path | None) -> tuple[d
     pairs = list(zip(model.inputs, shapes, strict=True))
     check_size(math.prod(shape) * (np.dtype(spec.dtype).itemsize or 16) for spec, shape in pairs)
     rng = np.random.default_rng(0)
-    return {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in pairs}, sizes
+    try:
+        return {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in pairs}, sizes
+    except ValueError as error:
+        raise UserError(f"numpy cannot make inputs of these shapes: {error}. Check --dim.") from error
 
 
 def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> Any:
@@ -1175,10 +1192,10 @@ def load_inputs(model: Model, sizes: dict[str, int], npz: Path) -> tuple[dict[st
                 needed.append(math.prod(map(abs, shape)) * max(dtype.itemsize, np.dtype(spec.dtype).itemsize))
                 check_size(needed)
                 fit_shape(spec, shape, sizes)
-            arrays = [npy.read_array(archive.open(members[name]), allow_pickle=False) for name in wanted]
+            arrays = (npy.read_array(archive.open(members[name]), allow_pickle=False) for name in wanted)
+            return {spec.name: convert(spec, array) for spec, array in zip(model.inputs, arrays, strict=True)}, sizes
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{npz} cannot be read as an .npz file: {error}. Write it with numpy.savez().") from error
-    return {spec.name: convert(spec, array) for spec, array in zip(model.inputs, arrays, strict=True)}, sizes
 
 
 def fit_shape(spec: Input, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
@@ -1196,6 +1213,8 @@ def fit_shape(spec: Input, shape: tuple[int, ...], sizes: dict[str, int]) -> Non
 def convert(spec: Input, array: Array) -> Array:
     target = np.dtype(spec.dtype)
     fits = array.dtype.kind in {"U": "US", "c": "biufc"}.get(target.kind, "biuf")
+    if fits and array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8")
     with np.errstate(all="ignore"):
         converted = np.asarray(array, target if fits else None, order="C")
         if target.kind in "fc":  # rounding is fine, but overflow is not
@@ -1244,6 +1263,7 @@ class Latency(NamedTuple):
     device_s: float | None = None
     device: str | None = None
     outputs: Outputs | None = None  # as read back from the device
+    unbound: str | None = None  # why there are no figures for the device
 
 
 @dataclass(frozen=True)
@@ -1254,7 +1274,7 @@ class Start:
     outputs: Outputs
     again: Outputs  # from a second run of the same program
     latency: Latency | None = None
-    said: tuple[str, ...] = ()  # what cached_session() and the benchmark logged
+    said: tuple[str, ...] = ()  # what cached_session() logged
 
 
 class Failure(NamedTuple):
@@ -1324,8 +1344,7 @@ def time_runs(session: Session, feed: dict[str, Array], values: list[Any], runs:
 
     numpy_s = median(lambda: session.run(None, feed))
     if not all(isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in (*feed.values(), *values)):
-        log.warning("I/O binding was not timed: it takes numeric tensors only.")
-        return Latency(numpy_s)
+        return Latency(numpy_s, unbound="it takes numeric tensors only.")
     memories = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
     gpu = next((memory for memory in memories if memory.name.lower() != "cpu"), None)
     place = ("gpu", gpu.device_id, gpu.device_vendor_id) if gpu else ("cpu", 0, -1)
@@ -1340,8 +1359,7 @@ def time_runs(session: Session, feed: dict[str, Array], values: list[Any], runs:
         device_s = median(lambda: (session.run_with_iobinding(binding), binding.synchronize_outputs()))
         return Latency(numpy_s, device_s, place[0], name_outputs(session, binding.copy_outputs_to_cpu()))
     except Exception as error:
-        log.warning("I/O binding was not timed: %s", advise(str(error)))
-        return Latency(numpy_s)
+        return Latency(numpy_s, unbound=advise(str(error)))
 
 
 def load_message(path: Path) -> Any:
@@ -1491,14 +1509,37 @@ def temporary_folder(parent: Path, mode: int = 0o700) -> Iterator[Path]:
 # 6. Verdicts: pure functions of what was measured
 # ======================================================================================================================
 
-RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the bytes of a floating-point number; other types must be equal
+RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the bytes of a floating-point number; other types have none
 WORST_LAST = ("identical", "close", "inconclusive", "different")
 RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
+WRONG_INPUTS = re.compile("invalid dimensions|Invalid rank|Invalid input name|Required inputs|Unexpected input data")
+OUT_OF_MEANS = re.compile("passed --timeout|SIGKILL|no memory left|Memory ran out|disk is full")
+ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
+NO_ENTRY = "has no entry for this model and shape"
 
 
 class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
+
+
+class Audit(NamedTuple):
+    path: Path  # --check-cache
+    mode: str  # the mode that makes that kind of cache
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    model: Model
+    generated: bool
+    shapes: dict[str, list[int]]
+    modes: list[str]
+    audit: Audit | None
+    tolerance: Tolerance
+    children: Children
+    work: Path  # where the starts write
+    out_dir: Path | None
 
 
 class Match(NamedTuple):
@@ -1538,7 +1579,8 @@ def compare_arrays(name: str, expected: Array, actual: Array, tolerance: Toleran
         return Match("identical", 0.0) if np.array_equal(a, b) else Match("different", None, f"'{name}' has other text")
     rtol = 0.0
     if kind in "fc":
-        rtol, finite = RTOL[a.real.itemsize], np.isfinite(a) & np.isfinite(b)
+        rtol = RTOL[a.real.itemsize] if tolerance.rtol is None else tolerance.rtol
+        finite = np.isfinite(a) & np.isfinite(b)
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return Match("different", None, f"'{name}' has NaN or infinity in other places")
         if a.size and not finite.any():
@@ -1550,7 +1592,6 @@ def compare_arrays(name: str, expected: Array, actual: Array, tolerance: Toleran
         wide = a.astype(np.result_type(a, np.float64))
         # Unsigned subtraction is exact for any two integers, where float64 is not.
         gap = abs(wide - b) if kind in "fc" else np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
-        rtol = rtol if tolerance.rtol is None else tolerance.rtol
         # The lower quartile, so that a few huge values, such as a mask's, cannot excuse the rest.
         typical = np.quantile(abs(wide[wide != 0]), 0.25) if wide.any() else 0.0
         close = np.all(gap <= rtol * abs(wide) + (rtol * typical if tolerance.atol is None else tolerance.atol))
@@ -1593,7 +1634,7 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
     if isinstance(cold, Failure):
         return None, f"the cold start failed: {advise(cold.text)}"
     if not on_cpu and any(isinstance(start, Start) and not start.placed.on_provider for start in (cold, warm)):
-        return False, "ran on the CPU: the provider took no node. Check that it supports the model's operators."
+        return False, ON_THE_CPU
     if not programs:
         said = cold and " ".join(line for line in cold.said if line.startswith("Not cached"))
         return False, f"nothing written. {said or 'Check for an option that turns caching or MIGraphX off.'}"
@@ -1612,19 +1653,21 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
 
 
 def judge(name: str, mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
+    if mode.context and isinstance(trial.cold, Failure) and "dynamic input shapes" in trial.cold.text:
+        return Row(name, "skipped", "a partition has an input whose shape depends on the data. Use cache_dir.")
     starts = [start for start in (trial.cold, trial.warm) if isinstance(start, Start)]
-    final = trial.warm or trial.cold
-    match = judge_outputs(fresh, starts, plan.model, plan.tolerance) if isinstance(final, Start) else None
-    if name == "dml_export" and starts and (partitions := matching(trial.before, mode.program)):
-        loaded, evidence, fault = False, f"an export, which nothing loads back: wrote {', '.join(partitions)}", None
+    finished = isinstance(trial.warm or trial.cold, Start)
+    match = judge_outputs(fresh, starts, plan.model, plan.tolerance) if finished else None
+    loaded: bool | None = False
+    if exported := mode.export and finished and matching(trial.before, mode.program):
+        evidence = f"an export, which nothing loads back: wrote {', '.join(exported)}"
     else:
-        loaded, evidence = judge_load(mode, trial, plan.job.setup.provider.kind == CPU)  # type: ignore[assignment]
-        if loaded and name == "safe" and not any(line.startswith("hit:") for line in starts[-1].said):
-            loaded, evidence = False, f"recompiled: cached_session() missed. {' '.join(starts[-1].said)}"
-        fault = None if loaded else evidence
-    row = Row(name, "failed", fault, loaded, None if fault else evidence, match, trial)
-    if fault or not match:
-        return row
+        loaded, evidence = judge_load(mode, trial, plan.job.setup.provider.kind == CPU)
+    if loaded and name == "safe" and not any(line.startswith("hit:") for line in starts[-1].said):
+        loaded, evidence = False, f"recompiled: cached_session() missed. {' '.join(starts[-1].said)}"
+    if not (match and (loaded or exported)):
+        return Row(name, "failed", evidence, loaded, None, match, trial)
+    row = Row(name, "failed", None, loaded, evidence, match, trial)
     if match.verdict == "inconclusive":
         return replace(row, status="inconclusive", reason=f"a comparison proves nothing: {match.why}.")
     if match.verdict == "different":
@@ -1637,8 +1680,9 @@ def judge(name: str, mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
     return replace(row, status="ok")
 
 
-NO_ENTRY = "has no entry for this model and shape"
-WRONG_INPUTS = re.compile("invalid dimensions|Invalid rank|Invalid input name|Required inputs|Unexpected input data")
+def is_telling(output: Array) -> bool:
+    """Would other weights show in it? Not in no detections, all zeros or a single class number."""
+    return len(np.unique(output)) > 1 or (output.size == 1 and output.dtype.kind == "f" and bool(output.any()))
 
 
 def judge_existing(mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
@@ -1646,6 +1690,8 @@ def judge_existing(mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
     row, warm = judge("existing", mode, trial, fresh, plan), trial.warm
     if isinstance(warm, Failure) and WRONG_INPUTS.search(warm.text):
         return replace(row, reason=f"{NO_ENTRY}: it takes other inputs. Check --dim, or compile it again.")
+    if isinstance(warm, Failure) and OUT_OF_MEANS.search(advise(warm.text)):
+        return replace(row, status="inconclusive", reason=f"could not be checked: {advise(warm.text)}", loaded=None)
     if isinstance(warm, Failure):
         return replace(row, reason=f"is damaged, or not for this device: {advise(warm.text)} Delete it and recompile.")
     if rewritten := [name for name in trial.before if trial.before[name] != trial.after.get(name)]:
@@ -1656,24 +1702,25 @@ def judge_existing(mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
         return replace(row, reason=why)
     if matching(trial.after.keys() - trial.before, "*.mxr"):
         return replace(row, reason=f"{NO_ENTRY} for one of its partitions. Run your application once to fill it.")
+    if row.status == "ok" and not any(map(is_telling, fresh.outputs.values())):
+        why = "loads, but outputs as plain as these would match a stale program too. Give real data with --inputs."
+        return replace(row, status="inconclusive", reason=why, match=Match("inconclusive", 0.0))
     return row
 
 
 def ruled_out(name: str, plan: Plan, fresh: Start | None) -> str | None:
     """Why a mode cannot work here, if it cannot. More is known once the fresh compile has run."""
     kind, inputs = plan.job.setup.provider.kind, plan.model.inputs
-    if name == "existing":
-        return None
     if name not in modes_of(kind):
         return f"the provider '{kind.name}' lacks this mode. It has: {', '.join(modes_of(kind))}."
-    if not mode_of(name, kind).context:
+    if not (mode := mode_of(name, kind)).context:
         return None
     instead = "Use cache_dir." if kind.cache_option else "Export the model with named or fixed dimensions."
     if unnamed := [spec.name for spec in inputs if spec.dims is None or None in spec.dims]:
         return f"EPContext needs fixed shapes, and '{unnamed[0]}' has a dimension with no name to pin. {instead}"
     if kind.cache_option and (scalars := [spec.name for spec in inputs if spec.dims == ()]):
         return f"AMD's EPContext cannot take the scalar input '{scalars[0]}'. {instead}"
-    if name == "epcontext_embedded" and plan.model.size >= PROTOBUF_LIMIT:
+    if mode.embedded and plan.model.size >= PROTOBUF_LIMIT:
         return "the model is over 2 GB, which is the most that one ONNX file holds. Use epcontext."
     if kind.cache_option and fresh and fresh.placed.partitions > 1:
         return f"the model is in {fresh.placed.partitions} partitions, and AMD's EPContext loads only one. {instead}"
@@ -1695,33 +1742,15 @@ def mode_of(name: str, kind: Kind) -> Mode:
 LEDGER = "written-by-mxr-cache-example.json"
 
 
-@dataclass(frozen=True)
-class Plan:
-    job: Job
-    model: Model
-    generated: bool
-    shapes: dict[str, list[int]]
-    modes: list[str]
-    audit: Path | None  # --check-cache
-    audit_mode: str | None  # the mode that makes that kind of cache
-    tolerance: Tolerance
-    children: Children
-    work: Path  # where the starts write
-    out_dir: Path | None
-
-
-def start(plan: Plan, what: str, folder: Path, mode: str | None, pinned: bool, **changes: Any) -> Start | Failure:
+def start(plan: Plan, what: str, job: Job, pinned: bool, compiles: bool) -> Start | Failure:
     say(f"{what}...")
-    loading = folder.exists() and any(folder.iterdir())
-    folder.mkdir(exist_ok=True)
-    job = replace(plan.job, mode=mode, folder=folder, dims=plan.job.dims if pinned else {}, **changes)
-    result = plan.children.call(partial(measure, job), what, launch_next=not loading)  # it would slow a load
-    if isinstance(result, Failure):
-        full = shutil.disk_usage(folder).free < 2**20  # MIGraphX's own error does not say so
-        return result._replace(text=f"{result.text} (No space left)") if full else result
-    for line in result.said:
-        if line.startswith("I/O binding"):
-            log.warning("%s", line)
+    job.folder.mkdir(exist_ok=True)
+    # Launching the next process alongside a load, which is short, would show in its time.
+    result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what, launch_next=compiles)
+    if isinstance(result, Failure) and shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
+        return result._replace(text=f"{result.text} (No space left)")
+    if isinstance(result, Start) and result.latency and result.latency.unbound:
+        log.warning("I/O binding was not timed: %s", result.latency.unbound)
     return result
 
 
@@ -1733,18 +1762,20 @@ def backdate(folder: Path) -> Files:
 
 
 def run_mode(name: str, plan: Plan, fresh: Start) -> Row:
-    mode, folder, export = mode_of(name, plan.job.setup.provider.kind), plan.work / name, name == "dml_export"
-    cold = start(plan, f"{name}: cold start, compiling", folder, name, mode.pinned, runs=plan.job.runs * export)
-    if name == "epcontext_embedded":  # a copy is left beside the model; without it, a load proves the embedding
+    mode, folder = mode_of(name, plan.job.setup.provider.kind), plan.work / name
+    job = replace(plan.job, mode=name, folder=folder)
+    cold_job = job if mode.export else replace(job, runs=0)
+    cold = start(plan, f"{name}: cold start, compiling", cold_job, mode.pinned, compiles=True)
+    if mode.embedded:  # a copy is left beside the model; without it, a load proves the embedding
         for leftover in folder.glob("*.mxr"):
             leftover.unlink()
     before, warm = backdate(folder), None
-    if isinstance(cold, Start) and matching(before, mode.program) and not export:
-        warm = start(plan, f"{name}: warm start", folder, name, mode.pinned)
+    if isinstance(cold, Start) and matching(before, mode.program) and not mode.export:
+        warm = start(plan, f"{name}: warm start", job, mode.pinned, compiles=False)
     row = judge(name, mode, Trial(cold, warm, before, list_files(folder)), fresh, plan)
     try:
         if plan.out_dir and before:
-            row = replace(row, kept=keep(folder, plan.out_dir, [plan.model.path, plan.audit]))
+            row = replace(row, kept=keep(folder, plan.out_dir, [plan.model.path, plan.audit and plan.audit.path]))
     except OSError as error:
         log.warning("The files of %s could not be kept: %s", name, error)
     shutil.rmtree(folder, ignore_errors=True)
@@ -1772,68 +1803,70 @@ def keep(folder: Path, out_dir: Path, in_use: list[Path | None]) -> Path:
         target = out_dir / f"{folder.name}-{number}"
 
 
-def audit_file(plan: Plan, fresh: Start) -> Row:
+def audit_file(audit: Audit, plan: Plan, fresh: Start) -> Row:
     """Open a context model or an optimized model where it is. Opening one never writes to it."""
-    assert plan.audit and plan.audit_mode
-    mode, folder, before = MODES[plan.audit_mode]._replace(program="*"), plan.work / "existing", plan.audit.stat()
+    mode, before = MODES[audit.mode]._replace(program="*"), audit.path.stat()
     setup = plan.job.setup if mode.context else replace(plan.job.setup, optimization="disable")
-    warm = start(plan, "existing: loading", folder, None, mode.pinned, setup=setup, model=plan.audit)
-    files = [{plan.audit.name: (stat.st_size, stat.st_mtime_ns)} for stat in (before, plan.audit.stat())]
+    job = replace(plan.job, setup=setup, model=audit.path, folder=plan.work / "existing")
+    warm = start(plan, "existing: loading", job, mode.pinned, compiles=False)
+    files = [{audit.path.name: (stat.st_size, stat.st_mtime_ns)} for stat in (before, audit.path.stat())]
     return judge_existing(mode, Trial(None, warm, *files), fresh, plan)
 
 
-def audit_folder(plan: Plan, fresh: Start, fresh_pinned: bool) -> Row:
-    """Try copies of this model's programs: the provider rewrites a file that it cannot load.
-
-    Only a compile tells which names are this model's, and pinned dimensions give other names than open ones.
-    """
-    assert plan.audit
-    rows: list[Row] = []
-    unexplained = {path.name for path in plan.audit.glob("*.mxr")}
-    for pinned in (fresh_pinned, not fresh_pinned)[: 2 if plan.job.dims else 1]:
-        compiled, copies = plan.work / "fresh", plan.work / f"existing-{len(rows)}"
-        if pinned != fresh_pinned and unexplained:
-            compiled, what = (
-                plan.work / "names",
-                f"existing: compiling with {'pinned' if pinned else 'open'} dimensions",
-            )
-            if isinstance(failure := start(plan, what, compiled, "cache_dir", pinned, runs=0), Failure):
-                rows.append(Row("existing", "inconclusive", f"{what} failed: {advise(failure.text)}"))
-        if names := unexplained & list_files(compiled).keys():
-            unexplained -= names
-            copies.mkdir()
-            for name in names:
-                shutil.copyfile(plan.audit / name, copies / name)
-            before, warm = backdate(copies), start(plan, "existing: loading", copies, "cache_dir", pinned)
-            rows.append(judge_existing(MODES["cache_dir"], Trial(None, warm, before, list_files(copies)), fresh, plan))
+def audit_folder(folder: Path, plan: Plan, fresh: Start, fresh_pinned: bool) -> Row:
+    """Only a compile tells which files are this model's, and pinned dimensions give other names than open ones."""
+    if not fresh.placed.on_provider:
+        return Row("existing", "failed", ON_THE_CPU, loaded=False)
+    present = {path.name for path in folder.glob("*.mxr")}
+    names = {fresh_pinned: present & list_files(plan.work / "fresh").keys()}
+    rows = []
+    if plan.job.dims and present - names[fresh_pinned]:
+        what = f"existing: compiling with {'open' if fresh_pinned else 'pinned'} dimensions"
+        job = replace(plan.job, mode="cache_dir", folder=plan.work / "names", runs=0)
+        if isinstance(failure := start(plan, what, job, not fresh_pinned, compiles=True), Failure):
+            rows.append(Row("existing", "inconclusive", f"could not be checked: {advise(failure.text)}"))
+        names[not fresh_pinned] = present & list_files(job.folder).keys()
+    rows += [
+        try_copies([folder / name for name in found], plan, fresh, pinned) for pinned, found in names.items() if found
+    ]
+    if others := [*present.difference(*names.values()), *folder.glob("*.onnx")]:
+        log.warning("%d other file(s) were not checked: repeat this for each --dim and context model.", len(others))
     cure = "Give the file name, --dim and --optimization that your application uses, or run it once to fill the cache"
-    if entries(plan.audit, "mxr"):
+    if entries(folder, "mxr"):
         cure = "This folder belongs to cached_session(), which checks its entries at each start"
     missing = Row("existing", "failed", f"{NO_ENTRY}. {cure}.", loaded=False)
     return max(rows, key=lambda row: ("ok", "inconclusive", "failed").index(row.status), default=missing)
 
 
+def try_copies(programs: list[Path], plan: Plan, fresh: Start, pinned: bool) -> Row:
+    """Copies, since the provider rewrites a file that it cannot load."""
+    with temporary_folder(plan.work) as copies:
+        for program in programs:
+            shutil.copyfile(program, copies / program.name)
+        before, job = backdate(copies), replace(plan.job, mode="cache_dir", folder=copies)
+        warm = start(plan, "existing: loading", job, pinned, compiles=False)
+        return judge_existing(MODES["cache_dir"], Trial(None, warm, before, list_files(copies)), fresh, plan)
+
+
 def run_plan(plan: Plan) -> tuple[Start | None, list[Row]]:
-    """One fresh compile, then each mode."""
-    kind = plan.job.setup.provider.kind
-    possible = [name for name in plan.modes if not ruled_out(name, plan, None)]
+    """One fresh compile, then the audit and each mode."""
+    kind, audit = plan.job.setup.provider.kind, plan.audit
+    possible = [name for name in plan.modes if not ruled_out(name, plan, None)] + ([audit.mode] if audit else [])
     if not possible:
         return None, [Row(name, "skipped", ruled_out(name, plan, None)) for name in plan.modes]
-    pinned = any(mode_of(plan.audit_mode or "" if n == "existing" else n, kind).pinned for n in possible)
-    audits_folder = plan.audit_mode == "cache_dir"  # then it compiles into an empty folder, to learn the names
+    pinned = any(mode_of(name, kind).pinned for name in possible)
+    of_folder = audit and audit.mode == "cache_dir"  # then compile into an empty folder, to learn the files' names
+    job = replace(plan.job, mode="cache_dir" if of_folder else None, folder=plan.work / "fresh")
     what = "fresh compile" + (", which can take minutes" if kind.cache_option else "")
-    fresh = start(plan, what, plan.work / "fresh", "cache_dir" if audits_folder else None, pinned)
-    if isinstance(fresh, Failure):
+    if isinstance(fresh := start(plan, what, job, pinned, compiles=True), Failure):
         raise UserError(f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}")
     rows = []
+    if audit:
+        rows.append(audit_folder(audit.path, plan, fresh, pinned) if of_folder else audit_file(audit, plan, fresh))
     for name in plan.modes:
         try:
-            if reason := ruled_out(name, plan, fresh):
-                rows.append(Row(name, "skipped", reason))
-            elif name == "existing":
-                rows.append(audit_folder(plan, fresh, pinned) if audits_folder else audit_file(plan, fresh))
-            else:
-                rows.append(run_mode(name, plan, fresh))
+            reason = ruled_out(name, plan, fresh)
+            rows.append(Row(name, "skipped", reason) if reason else run_mode(name, plan, fresh))
         except OSError as error:
             rows.append(Row(name, "failed", advise(str(error))))
     return fresh, rows
@@ -1864,8 +1897,8 @@ def times_json(start: Start | Failure | None, tolerance: Tolerance) -> dict[str,
         return None
     times: dict[str, Any] = {"create_s": start.create_s, "first_run_s": start.first_run_s}
     if start.latency:
-        bound = judge_binding(start, tolerance)
-        times["benchmark"] = start.latency._asdict() | {"outputs": bound and bound.verdict}
+        (numpy_s, device_s, device, *_), bound = start.latency, judge_binding(start, tolerance)
+        times["benchmark"] = dict(numpy_s=numpy_s, device_s=device_s, device=device, outputs=bound and bound.verdict)
     return times
 
 
@@ -1971,8 +2004,11 @@ def latency_lines(fresh: Start | None, rows: list[Row], tolerance: Tolerance) ->
 def as_text(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) -> str:
     remarks = [f"{row.mode}: {row.reason}" for row in rows if row.reason]
     remarks += [f"{row.mode}: {row.evidence}" for row in rows if row.evidence and not row.loaded]
-    remarks += ["existing: loads and matches a fresh compile, so keep it." for row in rows
-                if (row.mode, row.status) == ("existing", "ok")]  # fmt: skip
+    if (rows[0].mode, rows[0].status) == ("existing", "ok") and rows[0].match:
+        caveat = " Only within the tolerance, so a slight retraining would pass too." * (
+            rows[0].match.verdict == "close"
+        )
+        remarks.insert(0, f"existing: loads and matches a fresh compile, so keep it for this shape.{caveat}")
     remarks += [f"{row.mode}: kept in {row.kept}" for row in rows if row.kept] + [f"Note: {note}" for note in notes]
     blocks = (header_lines(plan, fresh), table_lines(fresh, rows), latency_lines(fresh, rows, plan.tolerance), remarks)
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
@@ -2010,7 +2046,9 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     )
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)
     many, modes = partial(add, action="append", default=[]), [*MODES, "safe", "all"]
-    add("--model", metavar="PATH", default=RESNET_NAME, help=f"default {RESNET_NAME}, which is downloaded if missing")
+    add(
+        "--model", metavar="PATH", type=absolute, default=RESNET_NAME, help=f"default {RESNET_NAME}, fetched if missing"
+    )
     add("--provider", metavar="NAME", choices=PROVIDERS, default="auto", help=f"{', '.join(PROVIDERS)}; default auto")
     add("--ep-library", metavar="PATH", help="a plugin library, or the folder that holds AMD's")
     add("--install-ep", action="store_true", help="have Windows ML install AMD's package")
@@ -2051,10 +2089,13 @@ def choose_modes(asked: list[str], kind: Kind, audit: bool) -> list[str]:
     names = [mode for name in asked for mode in (modes_of(kind) if name == "all" else [name])]
     if not names and not audit:
         names = [*DEFAULT_MODES, *([] if kind.recipes.keys() & DEFAULT_MODES else kind.recipes)]
-    return list(dict.fromkeys(["existing"] * audit + names))
+    return list(dict.fromkeys(names))
 
 
-def note_variables(kind: Kind) -> None:
+def note_settings(setup: Setup) -> None:
+    kind = setup.provider.kind
+    if kind == CPU and any(not key.startswith("session.") for key in setup.options):
+        log.warning("The CPU provider ignores provider options.")
     for name in variables(CACHE_VARIABLE):
         other = kind.cache_variable not in (None, name) and name.endswith(("_DIR", "_PATH"))
         cure = f" This provider's cache variable is {kind.cache_variable}." if other else ""
@@ -2063,54 +2104,58 @@ def note_variables(kind: Kind) -> None:
         log.warning("ORT_MIGRAPHX_CACHE_PATH is for int8 tables. Programs go to %s.", kind.cache_variable)
 
 
-def make_plan(flags: argparse.Namespace, children: Children, work: Path) -> Plan:
-    """Check all that the user gave us, before any compile."""
-    scratch, must = children.scratch, children.must
+def choose_setup(flags: argparse.Namespace, children: Children) -> tuple[Setup, Audit | None]:
     if flags.install_ep:
         if sys.platform != "win32":
             raise UserError("--install-ep works on Windows only. Here, install AMD's plugin wheel or use --ep-library.")
         say("Asking Windows ML to install AMD's package...")
-        needs = (
-            "It needs Windows 11 24H2, a Python from outside the Microsoft Store, and the driver that Microsoft lists."
-        )
-        must(install_package, "installing", f"Windows ML could not install AMD's package: {{}} {needs}")
-    path, audit, name = absolute(flags.model), flags.check_cache, flags.provider
-    audit_mode = audit and cache_kind(audit, path)
-    if audit_mode == "optimized_model" and name == "auto" and flags.ep_library is None:
-        name = "cpu"
-    provider = find_provider(name, flags.ep_library, flags.device, lambda p: must(partial(probe, p), "registering"))
+        needs = "It needs Windows 11 24H2, the driver that Microsoft lists, and a Python not from its Store."
+        children.must(install_package, "installing", f"Windows ML could not install AMD's package: {{}} {needs}")
+    mode = flags.check_cache and cache_kind(flags.check_cache, flags.model)
+    name = "cpu" if (mode, flags.provider, flags.ep_library) == ("optimized_model", "auto", None) else flags.provider
+    provider = find_provider(
+        name, flags.ep_library, flags.device, lambda p: children.must(partial(probe, p), "loading")
+    )
     setup, kind = make_setup(provider, dict(flags.option), flags.optimization), provider.kind
-    audit_mode = audit and (audit_mode or ("epcontext" if "epcontext" in kind.recipes else "optimized_model"))
-    if audit and audit_mode not in kind.recipes:
+    if not flags.check_cache:
+        return setup, None
+    audit = Audit(flags.check_cache, mode or ("epcontext" if "epcontext" in kind.recipes else "optimized_model"))
+    if audit.mode not in kind.recipes:
+        why = provider.fallback_reason or "choose the one that made it with --provider or --ep-library"
         raise UserError(
-            f"{audit} is a cache of the kind {audit_mode}, which the provider '{kind.name}' cannot load. "
-            "Choose the provider that made it with --provider or --ep-library."
+            f"The provider '{kind.name}' cannot load {audit.path}, a cache of the kind {audit.mode}: {why}."
         )
-    if audit and (bypass := cache_bypass(setup.options)):
+    if bypass := cache_bypass(setup.options):
         raise UserError(f"The option {bypass} turns the cache off. Leave it out with --check-cache.")
-    if kind == CPU and any(not key.startswith("session.") for key in setup.options):
-        log.warning("The CPU provider ignores provider options.")
-    note_variables(kind)
+    return setup, audit
 
-    generated = False
-    if path.name == RESNET_NAME and path.parent.is_dir() and not os.path.lexists(path):
-        url = RESNET_URL.format(hub=os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/"))
-        say(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...")
-        try:
-            download(url, path, RESNET_BYTES, RESNET_SHA256)
-        except OSError as error:
-            if audit:
-                raise UserError(f"{path} is missing. Give --model the model that the cache was made from.") from error
-            log.warning("The download failed (%s), so a generated ResNet-50 takes its place.", error)
-            path, generated = scratch / "resnet50-generated.onnx", True
-            must(partial(build_resnet50, path), "generating", "ResNet-50 could not be generated: {}")
-    model = read_source_model(path)
+
+def obtain_model(path: Path, children: Children) -> Path:
+    """The user's file. For a missing resnet50.onnx, the Model Zoo's, or failing that a generated one."""
+    if path.name != RESNET_NAME or os.path.lexists(path) or not path.parent.is_dir():
+        return path
+    say(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...")
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    try:
+        download(RESNET_URL.format(hub=hub), path, RESNET_BYTES, RESNET_SHA256)
+    except OSError as error:
+        log.warning("The download failed (%s), so a generated ResNet-50 takes its place.", error)
+        path = children.scratch / "resnet50-generated.onnx"
+        children.must(partial(build_resnet50, path), "generating", "ResNet-50 could not be generated: {}")
+    return path
+
+
+def make_plan(flags: argparse.Namespace, children: Children, work: Path) -> Plan:
+    """Check all that the user gave us, before any compile."""
+    setup, audit = choose_setup(flags, children)
+    note_settings(setup)
+    model = read_source_model(flags.model if audit else obtain_model(flags.model, children))
     feed, dims = make_inputs(model, dict(flags.dim), flags.inputs)
-    save_message(scratch / "inputs", feed)
-    job = Job(setup, path, dims, scratch / "inputs", flags.benchmark)
+    save_message(children.scratch / "inputs", feed)
+    job = Job(setup, model.path, dims, children.scratch / "inputs", flags.benchmark)
     shapes = {name: list(array.shape) for name, array in feed.items()}
-    return Plan(job, model, generated, shapes, choose_modes(flags.mode, kind, bool(audit)), audit, audit_mode,
-                Tolerance(flags.rtol, flags.atol), children, work, flags.out_dir)  # fmt: skip
+    modes, tolerance = choose_modes(flags.mode, setup.provider.kind, bool(audit)), Tolerance(flags.rtol, flags.atol)
+    return Plan(job, model, model.path != flags.model, shapes, modes, audit, tolerance, children, work, flags.out_dir)
 
 
 def run(flags: argparse.Namespace, notes: list[str]) -> int:

@@ -21,9 +21,7 @@ def refused(standin, tmp_path):
         before = contents(tmp_path)
         result = check(backend, model, *flags, **popen)
         assert (result.code, result.out, standin.events("compile")) == (2, "", 0), result.err
-        assert (
-            result.err.count("error: ") == 1 or "fresh compile failed" in result.err or "cannot be used" in result.err
-        )
+        assert sum(line.startswith("error: ") for line in result.err.splitlines()) == 1
         assert result.err.splitlines()[-1].startswith("error: ") and message in result.err.splitlines()[-1]
         assert contents(tmp_path).items() >= before.items()
 
@@ -78,6 +76,14 @@ def test_a_model_newer_than_onnxruntime(refused, tmp_path, too_new):
 
 def test_inputs_that_cannot_be_generated(refused, tmp_path):
     refused("numpy can hold", models.unary(tmp_path / "a.onnx", "Identity", kind=TensorProto.BFLOAT16), backend=CPU)
+    ends = [tensor("x", FLOAT, [1])], [tensor("y", TensorProto.BFLOAT16, [1])]
+    refused(
+        "'y' is not a tensor", models.save(tmp_path / "c.onnx", [node("Cast", ["x"], ["y"], to=16)], *ends), backend=CPU
+    )
+    refused("numpy cannot make", models.unary(tmp_path / "d.onnx", "Relu", [1] * 70), backend=CPU)
+    latin = models.unary(tmp_path / "e.onnx", "Relu", name="caf_")
+    latin.write_bytes(latin.read_bytes().replace(b"caf_", b"caf\xe9"))
+    refused("not UTF-8", latin, backend=CPU)
     refused("gives no shape", models.unary(tmp_path / "b.onnx", "Relu", shape=None), backend=CPU)
 
 

@@ -114,3 +114,24 @@ def test_mode_adds_rows(standin, model, theirs):
 def test_a_folder_of_cached_session_is_recognised(standin, model, cache):
     app(standin, model, cache)
     assert "belongs to cached_session()" in audit(standin, model, cache)["reason"]
+
+
+@pytest.mark.parametrize("ops", [["Abs", "Neg", "Relu"], ["Exp", "Sign"]])
+def test_outputs_that_any_weights_would_give_are_no_yes(amd, theirs, tmp_path, ops):
+    fill(amd, models.dense(tmp_path / "model.onnx", ops=ops), theirs)
+    row = audit(amd, models.dense(tmp_path / "model.onnx", seed=1, ops=ops), theirs)
+    assert (row["status"], row["outputs"]) == ("inconclusive", "inconclusive") and "--inputs" in row["reason"]
+
+
+def test_it_says_what_it_did_not_check(standin, model, theirs):
+    fill(standin, model, theirs)
+    (theirs / "another shape.mxr").touch()
+    result = text(standin.with_env(STANDIN_FAULT="last_bits:load"), model, "--check-cache", theirs)
+    assert "1 other file(s) were not checked" in result.out and "a slight retraining would pass" in result.out
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_cache(standin, model, theirs):
+    fill(standin, model, theirs, CONTEXT)
+    row = audit(standin.with_env(STANDIN_FAULT="no_memory:run:existing"), model, theirs / "ctx.onnx")
+    assert row["status"] == "inconclusive" and "Delete" not in row["reason"]
+    assert "ran on the CPU" in audit(standin.with_env(STANDIN_UNSUPPORTED="MatMul,Relu"), model, theirs)["reason"]

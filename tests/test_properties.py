@@ -71,6 +71,11 @@ def test_cases(a, b, verdict, difference):
     assert compare(a, b)[:2] == (verdict, difference)
 
 
+def test_rtol_does_not_loosen_integers():
+    assert compare([30000], [30001], rtol=0.01).verdict == "different"
+    assert compare([30000], [30001], atol=1).verdict == "close"
+
+
 def test_every_output_counts_each_by_its_own_magnitude():
     fresh = {"big": np.float32([1e6]), "tiny": np.float32([1e-9])}
     assert script.compare(fresh, fresh | {"tiny": np.float32([2e-9])}, script.Tolerance()).verdict == "different"

@@ -147,7 +147,20 @@ def test_inputs_set_the_dimensions_and_are_what_runs(amd, tmp_path):
     assert result.json["notes"] == ["The input 'x' was converted from float64 to float32."]
 
 
+def test_question_marks_are_not_one_dimension(tmp_path):
+    np.savez("in.npz", x=np.ones((2, 3), "f"))
+    assert feed_for(models.unary(tmp_path / "model.onnx", "Relu", ["?", "?"]), tmp_path / "in.npz")["x"].shape == (2, 3)
+
+
+def test_a_shape_that_depends_on_the_data_rules_out_epcontext(amd, tmp_path):
+    nodes = [node("Unique", ["x"], ["a"]), node("Neg", ["a"], ["y"])]
+    model = models.save(tmp_path / "model.onnx", nodes, [tensor("x", FLOAT, [8])], [tensor("y", FLOAT, [None])])
+    row = check(amd.with_env(STANDIN_UNSUPPORTED="Unique"), model, "--mode", "epcontext").row
+    assert row["status"] == "skipped" and "Use cache_dir" in row["reason"]
+
+
 def test_text_inputs(tmp_path):
+    assert script.convert(script.Input("x", "U", (1,), 0), np.array(["é".encode()])).tolist() == ["é"]
     np.savez("in.npz", x=np.array([["é", "two words"]]))
     assert not passes(models.unary(tmp_path / "model.onnx", "Identity", [1, 2], TensorProto.STRING), "--inputs=in.npz")[
         "notes"
