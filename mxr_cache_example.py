@@ -10,7 +10,7 @@
     python mxr_cache_example.py --model resnet50.onnx    # try each caching mode
     session = cached_session("model.onnx", "cache")      # in an application: fast, and never stale
 
-Section 1 is the code to copy, and 2 and 3 are what cached_session() adds to it. The rest checks them:
+Section 1 is the code to copy, 2 finds the provider, and 3 is cached_session(). Sections 4 to 9 are the check:
 flags -> provider, model, inputs -> one process per start -> what it measured -> verdict -> report.
 """
 

@@ -127,4 +127,4 @@ def main(folder, rounds):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 15)
+        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 31)

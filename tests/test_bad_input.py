@@ -59,6 +59,7 @@ def test_a_compiled_file_as_the_model(refused, model, tmp_path):
     ("location", "message"),
     [("gone.bin", "missing"), ("short.bin", "cut short"), ("../w.bin", "outside"), ("{tmp}/w.bin", "outside")],
 )
+@pytest.mark.windows
 def test_bad_external_data(refused, tmp_path, location, message):
     weights = {"w": models.external_tensor("w", [4], location.format(tmp=tmp_path))}
     ends = [tensor("x", FLOAT, [4])], [tensor("y", FLOAT, [4])]

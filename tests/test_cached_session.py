@@ -19,6 +19,7 @@ import mxr_cache_example as script
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions and limits")
 
 
+@pytest.mark.windows
 def test_a_miss_and_then_a_hit(backend, tmp_path):
     model, cache = models.dense(tmp_path / ODD / "model.onnx"), tmp_path / ODD / "my cache"
     cold = app(backend, model, cache)
@@ -32,6 +33,7 @@ def test_a_miss_and_then_a_hit(backend, tmp_path):
     assert any(path.name.endswith(suffix) for path in before)
 
 
+@pytest.mark.windows
 def test_both_amd_libraries_and_the_built_in_provider_take_a_path_with_spaces(each_amd, built_in, model, tmp_path):
     for backend in (each_amd, built_in):
         assert [app(backend, model, tmp_path / ODD)["outcomes"] for _ in range(2)] == [["miss"], ["hit"]]
@@ -127,6 +129,7 @@ def test_a_cache_moves_with_its_model(backend, tmp_path):
     assert (seen["outcomes"], seen["y"]) == (["hit"], [expected(0)])
 
 
+@pytest.mark.windows
 def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tmp_path):
     (tmp_path / "theirs").mkdir()
     pair = [str(models.dense(tmp_path / str(seed) / "model.onnx", seed)) for seed in (0, 1)]
@@ -137,6 +140,7 @@ def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tm
 
 
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.windows
 def test_open_dimensions_on_amd(amd, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     assert app(amd, model, cache, batches=[1, 2])["y"] == [expected(0), expected(0, 2)]
@@ -197,6 +201,7 @@ def test_qnn_with_open_dimensions_says_that_it_is_on_the_cpu(qnn, cache, tmp_pat
     assert seen["y"] == [expected(0)] and "Running on the CPU" in seen["log"][-1] and not entries(cache)
 
 
+@pytest.mark.windows
 def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, tmp_path):
     app(backend, models.dense(tmp_path / "other" / "model.onnx", seed=99), cache)
     (cache / "mxr-notes").mkdir()

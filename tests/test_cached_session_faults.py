@@ -9,6 +9,7 @@ from models import expected
 
 
 @pytest.mark.parametrize("rounds", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.windows
 def test_seeded_damage(backend, model, cache, rounds):
     seen = app(backend, model, cache, scenario="damage", rounds=rounds)
     assert seen["y"] == [expected(0)] * (rounds + 1)
@@ -49,6 +50,7 @@ def test_a_kill_before_each_file_operation(backend, model, tmp_path):
 
 
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.windows
 def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
     assert finish(start_app(standin.with_env(STANDIN_FAULT="kill:save"), model, cache)).code != 0
@@ -56,6 +58,7 @@ def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, b
     assert app(standin, model, cache)["y"] == [expected(0)] and len(entries(cache)) == 1
 
 
+@pytest.mark.windows
 def test_eight_cold_starts_at_once_build_once(backend, model, cache):
     seen = [answer(process) for process in [start_app(backend, model, cache) for _ in range(8)]]
     assert [one["y"] for one in seen] == [[expected(0)]] * 8
@@ -74,6 +77,7 @@ def lingering(backend, model, cache):
     return process
 
 
+@pytest.mark.windows
 def test_an_entry_in_use_is_neither_rewritten_nor_pruned(backend, model, cache, tmp_path):
     user = lingering(backend, model, cache)
     (entry,) = entries(cache)

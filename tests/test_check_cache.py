@@ -6,7 +6,7 @@ import os
 import models
 import onnxruntime as ort
 import pytest
-from harness import CPU, ODD, app, check, contents, finish, spawn, text
+from harness import CPU, ODD, app, check, contents, finish, obey_permissions, spawn, text
 from test_amd_behaviour import CONTEXT, HERE, START, is_umbrella
 
 
@@ -47,6 +47,7 @@ def assert_four_verdicts(backend, model, path, program):
     assert row["reason"].startswith("is damaged") and not row["loaded_from_disk"]
 
 
+@pytest.mark.windows
 def test_a_migraphx_folder(amd, model, theirs):
     fill(amd, model, theirs)
     assert_four_verdicts(amd, model, theirs, next(theirs.glob("*.mxr")))
@@ -64,6 +65,7 @@ def test_a_context_model(request, name, model, theirs, embed):
 @pytest.mark.parametrize("name", ["saved.onnx", "saved.ort"])
 def test_an_optimized_model(model, theirs, name):
     settings = ort.SessionOptions()
+    settings.log_severity_level = 3  # under Wine, a warning from onnxruntime crashes the process
     settings.optimized_model_filepath = str(theirs / name)
     ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
     assert_four_verdicts(CPU, model, theirs / name, theirs / name)
@@ -93,8 +95,6 @@ def test_a_missing_partition_is_no_yes(standin, theirs, tmp_path):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs sparse files")
 def test_100_gb_of_other_programs_are_not_opened(standin, model, theirs):
-    from harness import obey_permissions
-
     fill(standin, model, theirs)
     for index in range(100):
         with open(theirs / f"other-{index}.mxr", "wb") as file:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -27,7 +28,8 @@ def server(monkeypatch):
             self.send_response(step if isinstance(step, int) else 200)
             self.send_header("Content-Length", str(max(len(body), len(BODY))))
             self.end_headers()
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the client hangs up on an error status
+                self.wfile.write(body)
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:

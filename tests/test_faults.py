@@ -57,16 +57,19 @@ def test_a_fault_fails_its_own_row(standin, model, fault, words):
 @pytest.mark.parametrize(
     ("event", "message"), [("compile", "The fresh compile failed"), ("register", "cannot be used")]
 )
+@pytest.mark.windows
 def test_a_crash_before_any_mode_is_exit_2(standin, model, event, message):
     result = check(standin.with_env(STANDIN_FAULT=f"crash:{event}"), model)
     assert (result.code, result.out) == (2, "") and message in result.err and "last words" in result.err
 
 
+@pytest.mark.windows
 def test_a_crash_at_exit_is_a_note(standin, model):
     result = check(standin.with_env(STANDIN_FAULT="crash_at_exit:load"), model, "--mode", "cache_dir")
     assert result.code == 0 and "warm start: the results were saved, and then it" in result.json["notes"][0]
 
 
+@pytest.mark.windows
 def test_a_time_out_ends_the_child_and_its_helpers_and_frees_its_folder(standin, model, temp, tmp_path):
     hanging = standin.with_env(STANDIN_FAULT="hang:save:cache_dir", STANDIN_PIDS=tmp_path / "pids", **temp)
     result = check(hanging, model, *TWO_MODES, "--timeout", "10")

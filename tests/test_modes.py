@@ -22,6 +22,7 @@ def assert_loaded(result, modes):
         assert min(*row["cold"].values(), *row["warm"].values()) > 0
 
 
+@pytest.mark.windows
 def test_all_modes_on_amd_where_every_path_is_odd(each_amd, tmp_path):
     home = tmp_path / ODD
     model = models.dense(home / f"{ODD}.onnx", batch="N")
@@ -54,6 +55,7 @@ def test_qnn(qnn, tmp_path):
     assert [len(result.rows[mode]["files"]) for mode in ("epcontext", "epcontext_embedded")] == [2, 1]
 
 
+@pytest.mark.windows
 def test_cpu_in_odd_paths(tmp_path):
     model = models.dense(tmp_path / ODD / f"{ODD}.onnx")
     result = check(CPU, model, "--mode", "all", "--out-dir", tmp_path / ODD / "out")
@@ -151,6 +153,7 @@ def test_dml_export(standin, tmp_path):
     assert unfused.code == 1 and "nothing written" in unfused.row["reason"]
 
 
+@pytest.mark.windows
 def test_a_second_run_into_out_dir_is_cold_and_removes_only_our_files(standin, model, tmp_path):
     out, flags = tmp_path / "out", ["--mode", "cache_dir", "--out-dir", "out"]
     check(standin, model, *flags)
@@ -177,6 +180,7 @@ def test_a_folder_of_the_users_with_a_modes_name_is_left_alone(model, tmp_path, 
     assert contents(tmp_path).items() > before.items()
 
 
+@pytest.mark.windows
 def test_two_runs_at_once(amd, tmp_path):
     flags = ["--json", "--mode", "cache_dir", "--mode", "epcontext_embedded", "--out-dir", "out"]
     runs = [start_script(amd, models.dense(tmp_path / str(seed) / "model.onnx", seed), *flags) for seed in (0, 1)]

@@ -12,7 +12,7 @@ from test_discovery import as_powershell_prints
 
 import mxr_cache_example as script
 
-pytestmark = pytest.mark.skipif(os.name != "nt", reason="needs Windows Python")
+pytestmark = [pytest.mark.windows, pytest.mark.skipif(os.name != "nt", reason="needs Windows Python")]
 POWERSHELL = """
 import pathlib, sys
 assert "Get-AppxPackage -Name '*WinML.AMD.GPU.EP*' |" in sys.argv[-1], sys.argv
