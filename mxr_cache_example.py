@@ -211,7 +211,7 @@ LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE
 
 # Settings of every provider generation that say where, or whether, programs are stored.
 CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
-CACHE_VARIABLE = re.compile(r"ORT_MIGRAPHX_(CACHE_DIR|MODEL_CACHE_PATH|FORCE_RECOMPILE|DUMP_EP_CONTEXT|\w+_COMPILED?_)")
+CACHE_VARIABLE = re.compile(r"ORT_MIGRAPHX_(CACHE_DIR|MODEL_CACHE|FORCE_RECOMPILE|DUMP_EP|(SAVE|LOAD|DISABLE)_COMPILE)")
 PROGRAM_VARIABLE = re.compile(r"(ORT_)?MIGRAPHX_|HSA_OVERRIDE_GFX_VERSION|(HIP|ROCR)_VISIBLE_DEVICES")
 FILE_SETTING = re.compile(r"table_name$|backend_path$", re.IGNORECASE)  # these name a file that shapes the program
 PROCESS_LOCK = threading.RLock()  # the environment and the registered libraries belong to the whole process
@@ -259,9 +259,7 @@ def variables(pattern: re.Pattern[str]) -> Options:
 
 
 def program_variables() -> Options:
-    return anchored(
-        {name: value for name, value in variables(PROGRAM_VARIABLE).items() if not CACHE_VARIABLE.match(name)}
-    )
+    return anchored({k: v for k, v in variables(PROGRAM_VARIABLE).items() if not CACHE_VARIABLE.match(k)})
 
 
 def anchored(settings: Options) -> Options:
@@ -663,7 +661,8 @@ def load_hit(
             continue
         with suppress(OSError):
             os.utime(entry)  # for prune()
-        log.info("hit: %s%s", entry, "; its programs for each input shape are not checksummed" * manifest.open)
+        added = len(matching(list_files(entry).keys() - manifest.files, "*.mxr"))
+        log.info("hit: %s%s", entry, f", with {added} unchecksummed program(s) for shapes run so far" * manifest.open)
         return session, rejected
     return None, rejected
 
