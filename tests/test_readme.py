@@ -51,7 +51,7 @@ def test_the_stale_recipe(run, amd):
 
 def test_the_flag_table_agrees_with_help():
     shown = re.findall(r"^  (--[a-z-]+(?: [A-Z][\w=.]*)?)", text(CPU, "any", "--help").out, re.MULTILINE)
-    assert re.findall(r"^\| `(--.*?)` \|", README, re.MULTILINE) == shown
+    assert re.findall(r"^\| `(--[^`]*)` \|", README, re.MULTILINE) == shown
 
 
 def test_every_mode_and_json_key_is_documented(model):
