@@ -494,6 +494,11 @@ class Placement(NamedTuple):
     on_cpu: tuple[str, ...]
     partitions: int
 
+    @property
+    def all_on_cpu(self) -> bool:
+        """An empty record says nothing: older onnxruntime leaves out the nodes of some plugins, such as WebGPU."""
+        return bool(self.on_cpu and not self.on_provider)
+
 
 def placement(session: Session, kind: Kind) -> Placement:
     """Where the nodes went. get_providers() is no help: it lists a provider that took none."""
@@ -581,7 +586,7 @@ def cached_session(
             session = open_in(None, setup, path, sizes)
         except Exception as fault:
             raise UserError(f"{path} cannot be opened, even with no cache: {advise(str(fault))}") from fault
-    if kind != CPU and not placement(session, kind).on_provider:
+    if kind != CPU and placement(session, kind).all_on_cpu:
         log.warning("Running on the CPU: the provider took no node. Some need every dimension given in `dims`.")
     return session
 
@@ -1407,9 +1412,7 @@ class Children:
         self.waiting = [self.launch()]
 
     def launch(self) -> subprocess.Popen[bytes]:
-        env = {
-            name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)
-        } | program_variables()
+        env = {k: v for k, v in os.environ.items() if not CACHE_VARIABLE.match(k)} | program_variables()
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         env |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), narrow(self.scratch))
         command, pipe = [sys.executable, os.path.abspath(__file__), "--child", str(self.scratch)], subprocess.PIPE
@@ -1632,7 +1635,8 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
     cold, warm, programs = trial.cold, trial.warm, matching(trial.before, mode.program)
     if isinstance(cold, Failure):
         return None, f"the cold start failed: {advise(cold.text)}"
-    if not on_cpu and any(isinstance(start, Start) and not start.placed.on_provider for start in (cold, warm)):
+    placements = [start.placed for start in (cold, warm) if isinstance(start, Start)]
+    if any(placed.all_on_cpu for placed in placements):
         return False, ON_THE_CPU
     if not programs:
         said = cold and " ".join(line for line in cold.said if line.startswith("Not cached"))
@@ -1645,6 +1649,8 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
         return False, f"recompiled: the warm start wrote {rewritten[0]}. Check for force_recompile."
     if mode.context and set(warm.placed.on_provider) != {"EPContext"}:
         return False, "recompiled: the provider was given ordinary nodes, not only EPContext ones. Use another mode."
+    if not on_cpu and not all(placed.on_provider for placed in placements):
+        return None, "onnxruntime lists no node on the provider, so nothing shows a load. Update onnxruntime."
     wrote = "the cold start wrote" if cold else "the cache holds"
     used = "ran only EPContext nodes there, and left" if mode.context else "had the same settings, and left"
     took = f"the provider took {len((cold or warm).placed.on_provider)} node(s)"
@@ -1814,7 +1820,7 @@ def audit_file(audit: Audit, plan: Plan, fresh: Start) -> Row:
 
 def audit_folder(folder: Path, plan: Plan, fresh: Start, fresh_pinned: bool) -> Row:
     """Only a compile tells which files are this model's, and pinned dimensions give other names than open ones."""
-    if not fresh.placed.on_provider:
+    if fresh.placed.all_on_cpu:
         return Row("existing", "failed", ON_THE_CPU, loaded=False)
     present = {path.name for path in folder.glob("*.mxr")}
     names = {fresh_pinned: present & list_files(plan.work / "fresh").keys()}
@@ -1947,9 +1953,9 @@ def as_json(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) 
 
 def header_lines(plan: Plan, fresh: Start | None) -> list[str]:
     setup, provider, graph = plan.job.setup, plan.job.setup.provider, None
-    if fresh:
+    if fresh and (fresh.placed.on_provider or fresh.placed.on_cpu):
         taken, left = len(fresh.placed.on_provider), fresh.placed.on_cpu
-        graph = f"{taken} of {taken + len(left)} nodes ({100 * taken // max(1, taken + len(left))}%) on the provider"
+        graph = f"{taken} of {taken + len(left)} nodes ({100 * taken // (taken + len(left))}%) on the provider"
         graph += f"; left on the CPU: {', '.join(sorted(set(left)))}" if left else ""
     settings = {"optimization": setup.optimization} | setup.options | program_variables()
     fields = {
@@ -2004,9 +2010,8 @@ def as_text(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) 
     remarks = [f"{row.mode}: {row.reason}" for row in rows if row.reason]
     remarks += [f"{row.mode}: {row.evidence}" for row in rows if row.evidence and not row.loaded]
     if (rows[0].mode, rows[0].status) == ("existing", "ok") and rows[0].match:
-        caveat = " Only within the tolerance, so a slight retraining would pass too." * (
-            rows[0].match.verdict == "close"
-        )
+        close = rows[0].match.verdict == "close"
+        caveat = " Only within the tolerance, so a slight retraining would pass too." if close else ""
         remarks.insert(0, f"existing: loads and matches a fresh compile, so keep it for this shape.{caveat}")
     remarks += [f"{row.mode}: kept in {row.kept}" for row in rows if row.kept] + [f"Note: {note}" for note in notes]
     blocks = (header_lines(plan, fresh), table_lines(fresh, rows), latency_lines(fresh, rows, plan.tolerance), remarks)
@@ -2045,9 +2050,7 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     )
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)
     many, modes = partial(add, action="append", default=[]), [*MODES, "safe", "all"]
-    add(
-        "--model", metavar="PATH", type=absolute, default=RESNET_NAME, help=f"default {RESNET_NAME}, fetched if missing"
-    )
+    add("--model", metavar="PATH", type=absolute, default=RESNET_NAME, help="default %(default)s, fetched if missing")
     add("--provider", metavar="NAME", choices=PROVIDERS, default="auto", help=f"{', '.join(PROVIDERS)}; default auto")
     add("--ep-library", metavar="PATH", help="a plugin library, or the folder that holds AMD's")
     add("--install-ep", action="store_true", help="have Windows ML install AMD's package")

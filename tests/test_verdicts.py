@@ -10,9 +10,9 @@ import mxr_cache_example as script
 FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 
 
-def started(*operators, said=()):
+def started(*operators, on_cpu=(), said=()):
     outputs = {"y": np.ones(2)}
-    return script.Start(1.0, 1.0, script.Placement(operators, (), 1), outputs, outputs, said=said)
+    return script.Start(1.0, 1.0, script.Placement(operators, on_cpu, 1), outputs, outputs, said=said)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_nan(tmp_path, ops, status):
     ("mode", "warm", "after", "loaded"),
     [
         ("cache_dir", started("Conv"), FILES, True),
-        ("cache_dir", started(), FILES, False),
+        ("cache_dir", started(on_cpu=["Conv"]), FILES, False),
+        ("cache_dir", started(), FILES, None),  # onnxruntime recorded no node anywhere
         ("cache_dir", started("Conv"), FILES | {"a.mxr": (10, 2)}, False),
         ("cache_dir", started("Conv"), FILES | {"b.mxr": (10, 1)}, False),
         ("cache_dir", started("Conv"), {}, False),
