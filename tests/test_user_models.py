@@ -153,9 +153,10 @@ def test_question_marks_are_not_one_dimension(tmp_path):
 
 
 def test_a_shape_that_depends_on_the_data_rules_out_epcontext(amd, tmp_path):
-    nodes = [node("Unique", ["x"], ["a"]), node("Neg", ["a"], ["y"])]
-    model = models.save(tmp_path / "model.onnx", nodes, [tensor("x", FLOAT, [8])], [tensor("y", FLOAT, [None])])
-    row = check(amd.with_env(STANDIN_UNSUPPORTED="Unique"), model, "--mode", "epcontext").row
+    nodes = [node("Compress", ["x", "mask"], ["a"]), node("Neg", ["a"], ["y"])]  # MIGraphX has no Compress
+    inputs = [tensor("x", FLOAT, [8]), tensor("mask", TensorProto.BOOL, [8])]
+    model = models.save(tmp_path / "model.onnx", nodes, inputs, [tensor("y", FLOAT, [None])])
+    row = check(amd.with_env(STANDIN_UNSUPPORTED="Compress"), model, "--mode", "epcontext").row
     assert row["status"] == "skipped" and "Use cache_dir" in row["reason"]
 
 

@@ -273,7 +273,7 @@ class GpuSession(RealSession):
         self.partitions = sum(name != CPU for name, _ in self.parts)
         shapes = {value.name: value.shape for value in self.get_inputs()}
         self.static = all(shape and all(isinstance(dim, int) for dim in shape) for shape in shapes.values())
-        self.static &= "Unique" not in unsupported  # what follows it has a shape that depends on the data
+        self.static &= "Compress" not in unsupported  # what follows it has a shape that depends on the data
         names = [(list(node.input), list(node.output)) for node in self.proto.graph.node]
         self.graph_id = (self.path.name, shapes, names)  # neither weights, operators nor precision
         generate = self.on("ep.context_enable") and self.partitions
