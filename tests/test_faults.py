@@ -72,9 +72,10 @@ def test_a_crash_at_exit_is_a_note(standin, model):
 @pytest.mark.windows
 def test_a_time_out_ends_the_child_and_its_helpers_and_frees_its_folder(standin, model, temp, tmp_path):
     hanging = standin.with_env(STANDIN_FAULT="hang:save:cache_dir", STANDIN_PIDS=tmp_path / "pids", **temp)
-    result = check(hanging, model, *TWO_MODES, "--timeout", "10")
+    seconds = 30 if WINDOWS else 10  # the starts that do not hang must fit in it, under Wine too
+    result = check(hanging, model, *TWO_MODES, "--timeout", seconds)
     assert result.statuses == {"cache_dir": "failed", "env_var": "ok"}
-    assert "passed --timeout 10 s" in result.rows["cache_dir"]["reason"]
+    assert f"passed --timeout {seconds} s" in result.rows["cache_dir"]["reason"]
     assert wait_for(lambda: all(gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
     assert not os.listdir(temp["TMP"])
 
