@@ -516,7 +516,7 @@ ADVICE = {
     "Failed to load library|Error loading": "Check that it is a plugin, and that the libraries it needs can be found.",
     "[Oo]pset \\d+ is|IR version": "Update onnxruntime, or export the model with an older opset.",
     "No space left|not enough space|File too large": "The disk is full: free some space, or choose another folder.",
-    "Failed to call function": "MIGraphX could not compile, save or run it: see its last lines, and the disk space.",
+    "Failed to call function": "MIGraphX could not compile, save or run it: check its output and the free disk space.",
     "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
     "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
     "MXR cache file does not exist": "Put the .mxr file beside the context model.",

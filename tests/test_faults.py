@@ -44,7 +44,7 @@ def gone(pid):
         ("crash:load", ["would not load", "last words"]),
         ("kill:run", ["exited with status" if WINDOWS else "SIGKILL (Killed), which often means out of memory"]),
         ("no_memory:compile", ["bad_alloc", "Memory ran out"]),
-        ("no_space:save", ["Failed to call function", "disk space"]),
+        ("no_space:save", ["Failed to call function", "free disk space"]),
     ],
 )
 def test_a_fault_fails_its_own_row(standin, model, fault, words):
