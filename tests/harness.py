@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SCRIPT = ROOT / "mxr_cache_example.py"
@@ -49,6 +51,18 @@ def standin(folder, stem="amdgpu-ep"):
     library.write_text("AMD stand-in")
     env = {"PYTHONPATH": str(TESTS / "standin"), "STANDIN_LOG": str(folder / "events.log")}
     return Backend("amd", library, env=env)
+
+
+def released(backend):
+    """The back end, for applications that import the script of the first release in place of today's."""
+    folder = Path("released").absolute()
+    if not folder.exists():
+        shown = subprocess.run(["git", "show", f"b7300df:{SCRIPT.name}"], cwd=ROOT, capture_output=True)
+        if shown.returncode:
+            pytest.skip("needs a clone with its history")
+        folder.mkdir()
+        (folder / SCRIPT.name).write_bytes(shown.stdout)
+    return backend.with_env(MXR_TEST_SCRIPT_FOLDER=folder)
 
 
 def environment(extra):
