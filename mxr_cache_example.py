@@ -1,114 +1,809 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.11,<3.15"
 # dependencies = [
-#     "filelock>=3.15", "numpy>=1.26", "onnx>=1.17", "onnxruntime>=1.24", "requests>=2.31",
-#     "windowsml; sys_platform == 'win32'", "xxhash>=3.4",
+#     "filelock>=3.30", "ml_dtypes!=0.7.0", "numpy>=1.26", "onnx>=1.17", "onnxruntime>=1.24",
+#     "requests>=2.31", "windowsml>=2.5.96; sys_platform == 'win32'", "xxhash>=3.4",
 # ]
 # ///
 """Cache MIGraphX's compiled programs on an AMD GPU, and check that the cache really works.
 
     python mxr_cache_example.py --model resnet50.onnx    # try each caching mode
-    session = cached_session("model.onnx", "cache")      # in an application: fast, and never stale
+    session = cached_session("model.onnx", "cache")      # in an application
 
-Section 1 is the code to copy, 2 finds the provider, and 3 is cached_session(). Sections 4 to 9 are the check:
-flags -> provider, model, inputs -> one process per start -> what it measured -> verdict -> report.
+Section 1 is the whole example, and runs by itself. The rest builds cached_session() and the
+command on it, each section using only those above it.
 """
 
-from __future__ import annotations
-
-import argparse
-import atexit
-import importlib.util
+import contextlib
+import ctypes
 import json
-import logging
-import math
 import os
-import pickle
 import re
-import shutil
-import signal
-import subprocess
 import sys
 import tempfile
-import threading
-import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from fnmatch import fnmatch
-from functools import cache, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any
+
+__version__ = "1.1.0"
 
 
-class Lazy:
-    """A module that is imported when it is first used."""
+def explain_failed_import(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    if KeyboardInterrupt in (kind, type(error.__cause__)):
+        sys.exit(130)
+    if not isinstance(error, ImportError):
+        return sys.__excepthook__(kind, error, trace)
+    advice = f"{' '.join(str(error).split())}. Install what the first lines of this file list"
+    if "DLL load failed" in advice:
+        advice += ", and the Visual C++ runtime: winget install Microsoft.VCRedist.2015+.x64"
+    if "--json" in sys.argv:
+        versions = dict(script=__version__, python=sys.version.split()[0], platform=sys.platform)
+        print(json.dumps({"schema": 1, "versions": versions, "error": advice, "modes": []}))
+    print(f"error: {advice}", file=sys.stderr)
+    sys.exit(2)
 
-    def __init__(self, name: str) -> None:
-        self.name = name
 
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self.name), attribute)
+if __name__ == "__main__":
+    sys.excepthook = explain_failed_import
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime import InferenceSession as Session
+from onnxruntime import SessionOptions as Settings
+
+# ==================================================================================================
+# 1. The lesson: find AMD's plugin, turn its cache on in three ways, and check that each one works
+# ==================================================================================================
+
+Array = np.ndarray[Any, Any]
+Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
+Options = dict[str, str]
+PACKAGE_FAMILIES = (
+    "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
+    "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
+    "Microsoft.WinML.AMD.GPU.EP.2_8wekyb3d8bbwe",
+    "Microsoft.WinML.AMD.GPU.EP.Framework.2_8wekyb3d8bbwe",
+)
 
 
-if TYPE_CHECKING:
-    import numpy as np
-    import onnxruntime as ort
-    from onnxruntime import InferenceSession as Session
-    from onnxruntime import SessionOptions as Settings
-else:
-    np, ort = Lazy("numpy"), Lazy("onnxruntime")
+def find_packages() -> list[Path]:
+    """AMD's Windows ML packages, newest first. Their folder cannot be listed, so ask Windows."""
+    found: dict[tuple[int, ...], Path] = {}
+    if sys.platform == "win32":
+        kernel32, text = ctypes.windll.kernel32, ctypes.create_unicode_buffer(32768)
+        for family in PACKAGE_FAMILIES:
+            names, count = (ctypes.c_wchar_p * 64)(), ctypes.pointer(ctypes.c_uint32(64))
+            room = ctypes.pointer(ctypes.c_uint32(len(text)))
+            kernel32.GetPackagesByPackageFamily(family, count, names, room, text)
+            for name in filter(None, list(names)):  # <name>_1.8.65.0_x64__<publisher>
+                room[0] = len(text)
+                if kernel32.GetPackagePathByFullName(name, room, text) == 0:
+                    found[tuple(map(int, name.split("_")[1].split(".")))] = Path(text.value)
+    return [found[version] for version in sorted(found, reverse=True)]
 
-__version__ = "1.0.0"
 
-# ======================================================================================================================
-# 1. Turning the cache on
-# ======================================================================================================================
-# Each with_*() compiles into `folder` the first time, and loads from it after that. The folder must exist.
-# "." is the one name that every mode can take: AMD's plugin trips over spaces and non-ASCII letters.
+def register(library: Path, name: str = "AMDGPUExecutionProvider") -> list[Device]:
+    """Load the plugin, once in a process. Returns its entries, in an order that means nothing."""
 
-Device = Any  # one of ort.get_ep_devices(), or the name of a provider that is built into onnxruntime
-Options = dict[str, str]  # for amdgpu-ep, start from {"profile": "migraphx"}
+    def is_ours(entry: Device) -> bool:
+        return Path(entry.ep_metadata.get("library_path", "")).resolve() == library.resolve()
+
+    if not any(map(is_ours, ort.get_ep_devices())):
+        ort.register_execution_provider_library(name, str(library.absolute()))
+    return list(filter(is_ours, ort.get_ep_devices()))
+
+
+def adapter_number(entry: Device) -> int:
+    """Take the lowest, not the first: a virtual display lists a mirror of the GPU, which fails."""
+    return int(entry.device.metadata.get("DxgiAdapterNumber", 0))
+
+
+def new_settings(dims: dict[str, int]) -> Settings:
+    """Each session needs its own. Unpinned dimensions move the compile to run(), for each shape."""
+    settings = ort.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for name, size in dims.items():
+        settings.add_free_dimension_override_by_name(name, size)
+    return settings
 
 
 def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
     if isinstance(device, str):
-        return ort.InferenceSession(model, settings, providers=[(device, options)], enable_fallback=0)
+        return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
     settings.add_provider_for_devices([device], options)
     return ort.InferenceSession(model, settings, enable_fallback=0)
 
 
 def with_cache_dir(
-    model: str, settings: Settings, device: Device, options: Options, folder: str, option: str = "cache_dir"
-) -> Session:
-    """The provider keeps one .mxr file per model and input shape in the folder."""
+    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    option: str = "cache_dir",
+) -> Session:  # fmt: skip
+    """The provider keeps one .mxr file in the folder for each model and input shape."""
+    if not folder.startswith('"'):
+        os.makedirs(folder, exist_ok=True)  # or the provider fails, after the whole compile
+        library = "" if isinstance(device, str) else device.ep_metadata.get("library_path", "")
+        if "amdgpu-ep" in Path(library).name.lower():  # it ends a bare path at its first space
+            folder = '"' + folder.replace("\\", "\\\\").replace('"', '\\"') + '"'
     return open_session(model, settings, device, options | {option: folder})
 
 
 def with_env_var(
-    model: str, settings: Settings, device: Device, options: Options, folder: str, name: str = "ORT_MIGRAPHX_CACHE_DIR"
-) -> Session:
-    """The same cache, for a program that you cannot change. The variable wins over the option."""
-    os.environ[name] = folder
+    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    name: str = "ORT_MIGRAPHX_CACHE_DIR",
+) -> Session:  # fmt: skip
+    """The same cache, for code that you cannot change. No quoting gets a space through."""
+    os.makedirs(folder, exist_ok=True)
+    os.environ[name] = folder  # until it is unset, it overrules both other modes
     return open_session(model, settings, device, options)
 
 
 def with_epcontext(
-    model: str, settings: Settings, device: Device, options: Options, folder: str, embed: bool = False, amd: bool = True
-) -> Session:
-    """Compile once into a context model, and open that in place of the model. Needs fixed input shapes."""
+    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    embed: bool = False, amd: bool = True,
+) -> Session:  # fmt: skip
+    """Compile once into a context model, and from then on open that. Pin every dimension."""
     context = os.path.join(folder, "model_ctx.onnx")
-    if amd:  # without this, some releases write no .mxr and leave a model that cannot load
-        options = options | {"cache_dir": folder}
     if os.path.exists(context):
         return open_session(context, settings, device, options)
+    os.makedirs(folder, exist_ok=True)
+    if amd and re.search(r"[^!-~]", folder):  # a space or non-ASCII letter: work from inside
+        model = os.path.abspath(model)
+        with contextlib.chdir(folder):
+            return with_epcontext(model, settings, device, options, ".", embed)
     settings.add_session_config_entry("ep.context_enable", "1")
     settings.add_session_config_entry("ep.context_file_path", context)
-    settings.add_session_config_entry("ep.context_embed_mode", "1" if embed else "0")
+    settings.add_session_config_entry("ep.context_embed_mode", str(int(embed)))
+    if amd:  # without cache_dir, some releases write no .mxr and leave a model that cannot load
+        return with_cache_dir(model, settings, device, options, folder)
     return open_session(model, settings, device, options)
+
+
+def backdate(folder: str | Path) -> dict[Path, int]:
+    """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows."""
+    for file in Path(folder).rglob("*.mxr"):
+        os.utime(file, (file.stat().st_mtime - 60,) * 2)
+    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
+
+
+def was_loaded(session: Session, folder: str, before: dict[Path, int]) -> bool:
+    """Ask after a run(). The files also stay as they were if the CPU took the whole model."""
+    after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
+    providers = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+    return bool(before and after == before and providers - {"CPUExecutionProvider"})
+
+
+def is_close(fresh: Array, cached: Array, limit: float, least_scale: float = 0) -> bool:
+    """Two compiles may pick other kernels, so allow a small error, on average and at its worst."""
+    differs = fresh != cached
+    expected = fresh[differs].astype(np.result_type(fresh, np.float64))
+    ordinary = abs(expected[expected.real > -9000])  # a mask's huge values must excuse nothing
+    with np.errstate(all="ignore"):  # the error near zero follows the other values' size
+        scale = np.fmax(np.hypot.reduce(ordinary) / np.sqrt(ordinary.size), least_scale)
+        errors = abs(expected - cached[differs]) / np.maximum(abs(expected), scale)
+        return bool(np.sum(errors**2) <= limit**2 * errors.size and np.all(errors <= 8 * limit))
+
+
+def compare_with_fresh(fresh: list[Array], cached: list[Array]) -> str:
+    if all(map(np.array_equal, fresh, cached)):
+        return "identical"
+    for a, b in zip(fresh, cached, strict=True):
+        if a.shape != b.shape or not is_close(a, b, 5e-3 if a.dtype == np.float16 else 1e-4):
+            return "DIFFERENT"
+    return "close"
+
+
+def sample_inputs(model: str) -> tuple[dict[str, Array], dict[str, int]]:
+    """Something to run on, and a size for each dimension that the model leaves open."""
+    feed: dict[str, Array] = {}
+    dims: dict[str, int] = {}
+    for spec in ort.InferenceSession(model, providers=["CPUExecutionProvider"]).get_inputs():
+        dims |= {dim: 1 for dim in spec.shape if isinstance(dim, str)}
+        shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
+        dtype = spec.type.removeprefix("tensor(").replace("float)", "float32").rstrip(")")
+        feed[spec.name] = np.asarray(np.random.default_rng(0).uniform(1, 2, shape), dtype)
+    return feed, dims
+
+
+def demo(model: str | Path, library: str | Path | None = None) -> None:
+    """The whole example, on adapter 0. If that fails, the command finds what works."""
+    if library is None and not find_packages():
+        raise FileNotFoundError("No AMD package: run the command with --install-ep first.")
+    library = Path(library or find_packages()[0] / "ExecutionProvider" / "amdgpu-ep.dll")
+    gpu = min(register(library), key=adapter_number, default=None)
+    if gpu is None:
+        raise RuntimeError(f"{library} lists no GPU. Check the driver.")
+    # Left to itself, amdgpu-ep sends some GPUs to DirectML, which writes no .mxr.
+    options = {"profile": "migraphx"} if "amdgpu-ep" in library.name.lower() else {}
+    model = os.path.abspath(model)
+    feed, dims = sample_inputs(model)
+    with contextlib.ExitStack() as undo:
+        # Short relative names work in every mode, whatever the user's folders are called.
+        undo.enter_context(contextlib.chdir(undo.enter_context(tempfile.TemporaryDirectory())))
+        undo.callback(os.environ.update, dict(os.environ))
+        os.environ.pop("ORT_MIGRAPHX_CACHE_DIR", None)
+        fresh = open_session(model, new_settings(dims), gpu, options).run(None, feed)
+        for start in (with_cache_dir, with_env_var, with_epcontext):
+            folder = start.__name__.removeprefix("with_")
+            try:
+                start(model, new_settings(dims), gpu, options, folder).run(None, feed)  # compiles
+                before = backdate(folder)
+                session = start(model, new_settings(dims), gpu, options, folder)  # should load
+            finally:
+                os.environ.pop("ORT_MIGRAPHX_CACHE_DIR", None)
+            outputs = compare_with_fresh(fresh, session.run(None, feed))
+            loaded = "yes" if was_loaded(session, folder, before) else "NO"
+            print(f"{folder:<10} loaded from disk: {loaded:<4} outputs vs fresh: {outputs}")
+
+
+# ==================================================================================================
+# 2. Errors and files: what to tell the user, and how to know that a file is still the same
+# ==================================================================================================
+
+import argparse
+import atexit
+import errno
+import importlib.util
+import itertools
+import logging
+import math
+import pickle
+import platform
+import py_compile
+import shutil
+import signal
+import subprocess
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatch
+from functools import cache, partial
+from typing import IO, NamedTuple, NoReturn, TypeVar, cast
+
+import xxhash
+
+__all__ = [
+    "NotCached", "UserError", "__version__", "cached_session", "demo", "main", "open_session",
+    "with_cache_dir", "with_dml_export", "with_env_var", "with_epcontext", "with_optimized_model",
+]  # fmt: skip
+
+log = logging.getLogger("mxr_cache_example")
+T = TypeVar("T")
+Files = dict[str, tuple[int, int]]  # name -> size, modification time
+
+
+class UserError(Exception):
+    """Something that the user can mend. The text names the cause and the cure."""
+
+
+class NotCached(UserError):
+    """only_if_cached was set, and going on would take a compile."""
+
+
+UPDATE_PACKAGE = "Update AMD's package to 1.8.65 or newer, through Windows Update"
+ADVICE = {  # a pattern in the provider's error -> the cure
+    "allocator that is already registered": "From 1.31, onnxruntime refuses this amdgpu-ep: use onnxruntime 1.30.",
+    "library is already registered": "This process has another library under that name: use that one.",
+    "requested API version": "This package needs a newer onnxruntime: update onnxruntime.",
+    "Failed to find allocator": f"This release can use only the first GPU that it lists. {UPDATE_PACKAGE}.",
+    "Failed to find kernel": f"Older releases fail on a partition of one node. {UPDATE_PACKAGE}.",
+    "HIP failure 101|Invalid device ID": "HIP has no GPU of this number: check --device and the GPU driver.",
+    "HIP failure 100|invalid device function": "HIP cannot use the GPU: update its driver.",
+    r"Error 5\b": "Windows denies this process AMD's package. Pass --install-ep, with a Python not from the Store.",
+    "Unknown provider option": "Check the option's name; on amdgpu-ep, fp16 is ep.migraphx.fp16_enable=1.",
+    "CreateEpFactories|invalid ELF|file too short|Error 193|Bad EXE": "It is not a plugin library for this system.",
+    "Failed to load library|Error loading": "Check that it is a plugin, and that the libraries it needs can be found.",
+    r"[Oo]pset \d+ is|IR version": "Update onnxruntime, or export the model with an older opset.",
+    "NOT_IMPLEMENTED|not a registered function": "onnxruntime lacks this operator: export the model without it.",
+    "No space left|not enough space|File too large": "The disk is full: free some space, or choose another folder.",
+    "Permission denied": "Get permission for that file, or choose another.",
+    "Failed to call function": "MIGraphX could not compile, save or run it: check its output and the free disk space.",
+    "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
+    "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
+    "MXR cache file does not exist": "Put the .mxr file beside the context model.",
+    "initializer name is not unique": "Update to onnxruntime 1.31: older ones cannot save a subgraph's weights.",
+    "dynamic input shapes|cannot be fused together": "EPContext cannot hold this model: use the mode cache_dir.",
+    "Non-zero status code": "If the model needs particular sizes or values, give them with --inputs or --dim.",
+}
+
+
+def advise(error: object, otherwise: str = "") -> str:
+    """A provider's error on one line, and the cure if we know one."""
+    text = " ".join(str(error).split()).rstrip(".")
+    cure = next((cure for symptom, cure in ADVICE.items() if re.search(symptom, text)), otherwise)
+    return f"{text}. {cure}".strip()
+
+
+def printable(text: str) -> str:
+    """Names in a model are anybody's text: escape whatever could steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_status(text: str) -> None:
+    """One line that is overwritten in place, on a terminal only."""
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r{text[:78]:78}\r", end="", file=sys.stderr, flush=True)
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links are not followed: the provider names its programs after the file name that it is given."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def short_path(path: Path, encoding: str = "ascii") -> str:
+    """On Windows the provider passes paths through the ANSI code page. Where they would not survive, use 8.3 names."""
+    if sys.platform == "win32" and str(path).encode(encoding, "replace").decode(encoding) != str(path):
+        if path.name.isascii() and path.parent != path:
+            return os.path.join(short_path(path.parent, encoding), path.name)
+        short = ctypes.create_unicode_buffer(32768)
+        if ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short)):
+            return short.value
+    return str(path)
+
+
+def list_files(folder: Path) -> Files:
+    found = {}
+    for parent, folders, names in os.walk(folder):
+        for path in (Path(parent, name) for name in (*names, *folders)):
+            with suppress(OSError):  # another process may be removing it
+                if path.is_symlink() or not path.is_dir():
+                    found[path.relative_to(folder).as_posix()] = (path.lstat().st_size, path.lstat().st_mtime_ns)
+    return dict(sorted(found.items()))
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if fnmatch(name, pattern)]
+
+
+def fingerprint(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def digest(path: Path) -> str:
+    """A checksum of the file's bytes, in up to four parts at once. Stored keys depend on how it is split."""
+    block, size = 2**19, path.stat().st_size
+    part = block * max(16, math.ceil(size / block / 4))
+
+    def digest_part(start: int) -> str:
+        state, buffer = xxhash.xxh3_128(), memoryview(bytearray(block))
+        with open(path, "rb") as file:
+            file.seek(start)
+            for _ in range(part // block):
+                state.update(buffer[: file.readinto(buffer)])
+        return state.hexdigest()
+
+    starts = range(0, size, part)
+    if size > part:
+        with suppress(RuntimeError), ThreadPoolExecutor(4) as pool:  # pools refuse work once the main thread has ended
+            return fingerprint(list(pool.map(digest_part, starts)))
+    return fingerprint(list(map(digest_part, starts)))
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written or replaced, even if its old bytes and date are then put back."""
+    try:
+        file, link = path.stat(), path.lstat()
+        changed = file.st_ctime_ns
+        if sys.platform == "win32":  # there, st_ctime is the time of creation
+            import msvcrt
+
+            times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO
+            with open(path, "rb") as opened:
+                handle = ctypes.c_void_p(msvcrt.get_osfhandle(opened.fileno()))
+                ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
+            changed = times[3]
+    except OSError:
+        return ()
+    return file.st_ino, file.st_size, file.st_mtime_ns, changed, link.st_ino, link.st_ctime_ns
+
+
+class Watch:
+    """Files that must hold still from the moment that we first look at them."""
+
+    def __init__(self, *paths: Path) -> None:
+        self.stamps = {path: stamp(path) for path in paths}
+        self.digests: dict[Path, str] = {}
+
+    def add(self, path: Path) -> None:
+        self.stamps.setdefault(path, stamp(path))
+
+    def digest(self, path: Path) -> str:
+        if path not in self.digests:
+            self.add(path)
+            self.digests[path] = digest(path)
+        return self.digests[path]
+
+    def moved(self) -> bool:
+        return any(stamp(path) != earlier for path, earlier in self.stamps.items())
+
+    def require_still(self) -> None:
+        if self.moved():
+            raise UserError("The model changed while it was in use. Start again, now that it is written.")
+
+
+@contextmanager
+def temporary_folder(parent: Path | None = None, mode: int = 0o700) -> Iterator[Path]:
+    folder = (parent or absolute(tempfile.gettempdir())) / f"mxr-run-{os.urandom(4).hex()}"
+    folder.mkdir(mode)
+    try:
+        yield folder
+    finally:
+        for pause in (0, 0.2, 0.5, 2):  # on Windows, a process that has just ended can hold its files a moment longer
+            if folder.exists():
+                time.sleep(pause)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+# ==================================================================================================
+# 3. Child processes: make a call where it may crash, hang or print what it likes
+# ==================================================================================================
+
+WINDOWS_STATUS = {
+    0xC0000005: "an access violation",
+    0xC0000017: "no memory left",
+    0xC000001D: "an illegal instruction",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "an abort",
+    0xC06D007E: "a missing DLL",
+    0xE06D7363: "an uncaught C++ exception",
+}
+KILLED_FOR_MEMORY = (-9, 0xC0000017)
+NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+    died: bool = False  # as opposed to raising an error
+    exhausted: bool = False  # time, memory or disk space ran out
+
+
+@dataclass(frozen=True)
+class Children:
+    scratch: Path  # a private folder, for the messages
+    environment: Options
+    timeout: float | None = None
+
+    def call(self, function: Callable[[], T], what: str) -> T | Failure:
+        answer = self.scratch / "result"
+        answer.unlink(missing_ok=True)
+        save_message(self.scratch / "call", function)
+        status, printed = self.supervise(what)
+        ending = f"it passed --timeout {self.timeout:g} s" if status is None else describe_exit(status)
+        result = Failure(ending, died=True, exhausted=status is None or status in KILLED_FOR_MEMORY)
+        if answer.exists():
+            result = load_message(answer)
+            answer.unlink()
+        if isinstance(result, Failure):
+            return replace(result, text=with_last_lines(result.text, printed))
+        if status != 0:
+            log.warning("%s: the results were saved, and then %s.", what, ending)
+        return cast(T, result)
+
+    def require(self, function: Callable[[], T], what: str, message: str = "{}") -> T:
+        result = self.call(function, what)
+        if isinstance(result, Failure):
+            raise UserError(message.format(f"{result.text}."))
+        return result
+
+    def supervise(self, what: str) -> tuple[int | None, str]:
+        """Returns the child's exit status, or None after a time-out, and the end of what it printed."""
+        program = self.scratch / "child.pyc"  # compiled once, since that takes Python longer than a warm start
+        if not program.exists():
+            py_compile.compile(__file__, str(program), doraise=True)
+        command = [sys.executable, str(program), "--child", str(self.scratch), __name__]
+        # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
+        environment = self.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), short_path(self.scratch))
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, sys.path)))  # an application may add to it
+        with tempfile.TemporaryFile(dir=self.scratch) as printed:
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=printed, stderr=printed, env=environment,
+                start_new_session=True, creationflags=NO_WINDOW,
+            )  # fmt: skip
+            with process, ended_with_helpers(process):
+                began, waiter = time.monotonic(), threading.Thread(target=process.wait, daemon=True)
+                waiter.start()
+                while waiter.is_alive() and time.monotonic() - began < (self.timeout or math.inf):
+                    waiter.join(0.2)
+                    show_status(f"{what}: {time.monotonic() - began:.0f} s")
+                status = process.returncode
+            printed.seek(max(0, printed.seek(0, os.SEEK_END) - 8192))
+            return status, printed.read().decode(errors="replace")
+
+
+@contextmanager
+def ended_with_helpers(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Afterwards, end a child and all that it has started: the GPU compiler runs in processes of its own."""
+    if sys.platform == "win32":  # a job ends when its handle closes, so also when we are killed
+        kernel32 = ctypes.windll.kernel32
+        job, child = kernel32.CreateJobObjectW(None, None), kernel32.OpenProcess(0x101, False, process.pid)
+        limits = (ctypes.c_uint32 * 36)(0, 0, 0, 0, 0x2000)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION: KILL_ON_JOB_CLOSE
+        kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        kernel32.AssignProcessToJobObject(job, child)
+        kernel32.CloseHandle(child)
+    try:
+        yield
+    finally:
+        if sys.platform == "win32":
+            kernel32.CloseHandle(job)
+        else:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        show_status("")
+
+
+def child_main(scratch: Path, parent_module: str) -> int:
+    if sys.platform != "win32":  # if the parent is killed, our stdin closes, and SIGIO ends us even in native code
+        import fcntl
+
+        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with suppress(BlockingIOError):
+            os.read(0, 1)
+            return 1  # it has gone already
+    try:
+        result = load_message(scratch / "call", parent_module)()
+    except UserError as error:
+        result = Failure(str(error))
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        exhausted = re.search("MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate|No space left", text)
+        result = Failure(text, exhausted=bool(exhausted))
+    save_message(scratch / "result", result)
+    return 0
+
+
+def load_message(path: Path, writers_module: str = "__main__") -> Any:
+    """Read what our own parent or child wrote into our private folder. Users' files never come this way."""
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:  # the writer may know this file by another name
+            return globals()[name] if module == writers_module else super().find_class(module, name)
+
+    with open(path, "rb") as file:
+        return Reader(file).load()
+
+
+def save_message(path: Path, value: object) -> None:
+    with open(path.with_suffix(".new"), "wb") as file:
+        pickle.dump(value, file, protocol=5)
+    path.with_suffix(".new").replace(path)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0xC0000000:
+        return f"it crashed with {WINDOWS_STATUS.get(status, 'a fault')} (Windows status 0x{status:08X})"
+    if status >= 0:
+        return f"it exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    hint = ", which often means out of memory" if status in KILLED_FOR_MEMORY else ""
+    return f"it was ended by {name} ({signal.strsignal(-status)}){hint}"
+
+
+def with_last_lines(error: str, printed: str) -> str:
+    """The error, and what the child printed last unless the error says it already."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m|\0", "", printed).splitlines() if line.strip()]
+    news = [line[-300:] for line in lines[-3:] if line[-40:] not in error]
+    error = error[-800:].rstrip(".")
+    return f"{error}. Its last lines: {' | '.join(news)}" if news else error
+
+
+# ==================================================================================================
+# 4. Reading a model: its inputs and its external data, through onnx
+# ==================================================================================================
+
+PROTOBUF_LIMIT = 2 * 2**30
+PASS_INDICES_ON = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+# The numpy type of each ONNX element type that has one, by its number.
+DTYPES = dict(enumerate(("f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8", "c8", "c16"), 1))
+FLOAT16 = 10
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: str  # empty if numpy has none
+    dims: tuple[int | str | None, ...] | None  # a size, a name or neither; None if even the rank is unknown
+    rows: int = 0  # of the table that it indexes
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    inputs: tuple[Input, ...]
+    beyond_numpy: tuple[str, ...]  # why the command cannot feed or compare it
+    operators: frozenset[str]
+    data: tuple[str, ...]  # its external-data files
+    size: int  # bytes, with those
+    half: bool  # it computes in fp16, whatever it returns
+    twin_branches: bool  # two subgraphs give a tensor the same name
+    compiled_by: str  # in a context model: the provider, and the files that hold its programs
+    programs: tuple[str, ...]
+
+    @property
+    def dim_names(self) -> list[str]:
+        return list(dict.fromkeys(dim for spec in self.inputs for dim in spec.dims or () if isinstance(dim, str)))
+
+
+def check_model_file(path: Path, role: str = "The model") -> bytes:
+    """Name the usual things that are found in a model's place. Returns the file's first bytes."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(64)
+    except OSError as error:
+        raise UserError(f"{role} {path} cannot be read: {error.strerror}. Check the path.") from error
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        raise UserError(f"{role} {path} is empty. Download or export it again.")
+    if text.startswith(b"version https://git-lfs"):
+        raise UserError(f"{role} {path} is a Git LFS pointer. Run `git lfs pull` to get the file itself.")
+    if text.startswith((b"<!doctype html", b"<html")):
+        raise UserError(f"{role} {path} is an HTML page. Download the raw file instead.")
+    return head
+
+
+def parse_model(path: Path) -> Any:
+    import onnx  # slow, so a cache hit never comes here
+    from google.protobuf.message import DecodeError
+
+    if check_model_file(path)[4:8] == b"ORTM":
+        raise UserError(f"The model {path} is in ORT format. Give the ONNX file that it was converted from.")
+    proto = onnx.ModelProto()
+    if path.stat().st_size < PROTOBUF_LIMIT:
+        with suppress(DecodeError):
+            proto = onnx.load(path, "protobuf", load_external_data=False)
+    if not (proto.graph.output and proto.opset_import):
+        raise UserError(f"The model {path} is cut short, or is not an ONNX file. Download or export it again.")
+    if any(isinstance(value.name, bytes) for value in (*proto.graph.input, *proto.graph.output)):
+        raise UserError(f"The model {path} has an input or output whose name is not UTF-8. Export it again.")
+    return proto
+
+
+def walk(nodes: Iterable[Any]) -> Iterator[Any]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        yield from walk(inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
+
+
+def read_model(path: Path, data_folder: Path | None = None) -> Model:
+    proto = parse_model(path)
+    nodes = list(walk(node for body in (proto.graph, *proto.functions) for node in body.node))
+    attributes = [a for node in nodes for a in node.attribute] + [a for f in proto.functions for a in f.attribute_proto]
+    subgraphs = [graph for a in attributes for graph in (a.g, *a.graphs)]
+    tensors = all_tensors([proto.graph, *subgraphs], attributes)
+    data = external_data(path, data_folder or path.parent, tensors)
+    types = {tensor.data_type for tensor in tensors} | {a.i for a in attributes if a.name == "to"}
+    branch_names = Counter(name for graph in subgraphs for node in graph.node for name in node.output if name)
+    inputs = read_inputs(proto)
+    contexts = [{a.name: a for a in node.attribute} for node in nodes if node.op_type == "EPContext"]
+    apart = [c for c in contexts if {"embed_mode", "ep_cache_context"} <= c.keys() and not c["embed_mode"].i]
+    return Model(
+        path=path,
+        inputs=inputs,
+        beyond_numpy=tuple(beyond_numpy(proto.graph, inputs)),
+        operators=frozenset(str(node.op_type) for node in nodes),
+        data=data,
+        size=path.stat().st_size + sum(((data_folder or path.parent) / name).stat().st_size for name in data),
+        half=FLOAT16 in types,
+        twin_branches=max(branch_names.values(), default=0) > 1,
+        compiled_by=next((c["source"].s.decode(errors="replace") for c in contexts if "source" in c), ""),
+        programs=tuple(c["ep_cache_context"].s.decode(errors="replace") for c in apart),
+    )
+
+
+def read_source_model(path: Path, data_folder: Path | None = None) -> Model:
+    model = None if path.suffix.lower() == ".mxr" else read_model(path, data_folder)
+    if model is None or "EPContext" in model.operators:
+        raise UserError(
+            f"{path} is already compiled. Give the original ONNX file as the model; --check-cache audits a context "
+            "model, or a folder of .mxr files, against it."
+        )
+    return model
+
+
+def all_tensors(graphs: list[Any], attributes: list[Any]) -> list[Any]:
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
+    dense = [tensor for graph in graphs for tensor in graph.initializer]
+    dense += [tensor for a in attributes for tensor in (a.t, *a.tensors)]
+    return dense + [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+
+
+def external_data(model: Path, folder: Path, tensors: list[Any]) -> tuple[str, ...]:
+    """The names of the files in the folder that hold weights. Each must be there, and whole."""
+    ends: dict[str, int] = {}
+    for tensor in tensors:
+        if tensor.data_location == tensor.EXTERNAL:
+            facts = {entry.key: entry.value for entry in tensor.external_data}
+            name = facts.get("location", "")
+            if isinstance(name, bytes) or "\0" in name:
+                raise UserError(f"The external data's name {name!r} is not a UTF-8 file name. Export the model again.")
+            end = sum(int(facts[key]) for key in ("offset", "length") if str(facts.get(key)).isdecimal())
+            ends[name] = max(end, ends.get(name, 0))
+    homes = (folder.resolve(), model.resolve().parent)  # download caches link a model and its data alike
+    for name, end in ends.items():
+        file = folder / name
+        target = Path(os.path.realpath(file))
+        if Path(name).anchor or ".." in Path(name).parts or not any(map(target.is_relative_to, homes)):
+            raise UserError(f"The external data {name} lies outside the model's folder. Save it beside the model.")
+        if not os.path.lexists(file):
+            raise UserError(f"The model's external data {file} is missing. Copy it there.")
+        check_model_file(file, "The model's external data")
+        if file.stat().st_size < end:
+            raise UserError(f"The model's external data {file} is cut short. Download or export it again.")
+    return tuple(sorted(ends))
+
+
+def read_inputs(proto: Any) -> tuple[Input, ...]:
+    graph, inputs = proto.graph, []
+    weights = {t.name: t.dims for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    rows = table_sizes(graph, weights)
+    for value in graph.input:
+        if value.name in weights and proto.ir_version < 4:  # old files list all their weights as inputs
+            continue
+        optional = value.type.HasField("optional_type")
+        tensor = (value.type.optional_type.elem_type if optional else value.type).tensor_type
+        dims = tuple(map(read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+        required = not optional and value.name not in weights
+        inputs.append(Input(value.name, DTYPES.get(tensor.elem_type, ""), dims, rows.get(value.name, 0), required))
+    return tuple(inputs)
+
+
+def read_dim(dim: Any) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return dim.dim_param if dim.dim_param and isinstance(dim.dim_param, str) else None
+
+
+def table_sizes(graph: Any, weights: dict[str, Any]) -> dict[str, int]:
+    """Follow each index back from its table, so that the input which it comes from can get valid values."""
+    rows: dict[str, int] = {}
+    for node in reversed(graph.node):
+        if node.op_type == "Gather" and len(node.input) == 2 and weights.get(node.input[0]):
+            shape, axis = weights[node.input[0]], next((a.i for a in node.attribute if a.name == "axis"), 0)
+            index, count = node.input[1], shape[axis % len(shape)]
+        elif node.op_type in PASS_INDICES_ON and node.input and rows.keys() & node.output[:1]:
+            index, count = node.input[0], rows[node.output[0]]
+        else:
+            continue
+        rows[index] = min(count, rows.get(index, count))
+    return rows
+
+
+def beyond_numpy(graph: Any, inputs: tuple[Input, ...]) -> Iterator[str]:
+    unfit = {spec.name for spec in inputs if spec.required and not spec.dtype}
+    unfit |= {value.name for value in graph.output if value.type.tensor_type.elem_type not in (0, *DTYPES)}
+    for value in (*graph.input, *graph.output):
+        form = (value.type.WhichOneof("value") or "tensor").removesuffix("_type")
+        if value.name in unfit and form == "tensor":
+            yield f"'{value.name}' is not a tensor that numpy can hold. Export it as float32."
+        elif value.name in unfit:
+            yield f"The input '{value.name}' is a {form}, and only tensors can be fed here. Export it as tensors."
+
+
+def check_dims(model: Model, dims: Mapping[str, int]) -> None:
+    """onnxruntime would pin a name that the model lacks, to no effect."""
+    for name in dims:
+        if name not in model.dim_names:
+            names = ", ".join(model.dim_names) or "none"
+            raise UserError(f"The model has no dimension '{name}' for --dim to pin. Its symbolic ones: {names}.")
+
+
+# ==================================================================================================
+# 5. Providers: how they differ, how to find one that works, and how to start a session on it
+# ==================================================================================================
 
 
 def with_optimized_model(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
@@ -117,29 +812,30 @@ def with_optimized_model(model: str, settings: Settings, device: Device, options
     if os.path.exists(saved):
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         return open_session(saved, settings, device, options)
+    os.makedirs(folder, exist_ok=True)
     settings.optimized_model_filepath = saved
     settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
     settings.log_severity_level = 3  # it would warn that the file suits this processor only
     session = open_session(model, settings, device, options)
-    drop_folded_inputs(Path(saved), session)  # only very old models need this
+    drop_folded_inputs(Path(saved), session)
     return session
+
+
+def drop_folded_inputs(saved: Path, session: Session) -> None:
+    """IR version 3 lists weights as inputs. onnxruntime saves those that it folded away as required inputs."""
+    if check_model_file(saved).startswith(b"\x08\x03"):  # the first field is the IR version
+        proto = parse_model(saved)
+        needed = {item.name for item in (*session.get_inputs(), *proto.graph.initializer)}
+        kept = [value for value in proto.graph.input if value.name in needed]
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(kept)
+        saved.write_bytes(proto.SerializeToString())
 
 
 def with_dml_export(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
     """DirectML writes its graph under the working directory. It is an export: nothing loads it back."""
     settings.add_session_config_entry("ep.dml.enable_graph_serialization", "true")
     return open_session(model, settings, device, options)
-
-
-# ======================================================================================================================
-# 2. Providers: how they differ, and how to find one
-# ======================================================================================================================
-
-log = logging.getLogger("mxr_cache_example")
-
-
-class UserError(Exception):
-    """Something that the user can mend. The text names the cause and the cure."""
 
 
 class Mode(NamedTuple):
@@ -159,71 +855,100 @@ MODES = {
     "dml_export": Mode("*Partition_*.bin", pinned=True, export=True),
 }
 DEFAULT_MODES = ("cache_dir", "env_var", "epcontext")
-Recipe = Callable[[str, "Settings", Device, Options, str], "Session"]
+Recipe = Callable[[Any, Settings, Device, Options, str], Session]  # such as with_cache_dir()
 
 
 @dataclass(frozen=True)
-class Kind:
+class Traits:
+    """All that differs from one provider to the next."""
+
     name: str
     ep_name: str
-    recipes: Mapping[str, Recipe]
+    recipes: Mapping[str, Recipe] = field(compare=False)  # by mode; a partial() is unequal to its copy in a child
     safe: str | None  # the mode that cached_session() builds on
-    cache_option: str | None = None
+    cache_option: str | None = None  # only MIGraphX has these two
     cache_variable: str | None = None
     defaults: Options = field(default_factory=dict)
     read_only: Options = field(default_factory=dict)  # options that load from a folder but never write to it
-    spell: Callable[[str], str] = str  # writes a path as the provider's options want it
+    confuses_shapes: bool = False  # with open dimensions, its cache returns another shape's outputs
 
 
-def quote(path: str) -> str:
-    """amdgpu-ep reads a path with C++'s std::quoted, so a bare one would end at its first space."""
-    return '"' + re.sub(r'(["\\])', r"\\\1", path) + '"' if re.search(r'\s|^"', path) else path
-
-
-AMD_RECIPES: dict[str, Recipe] = {
-    "cache_dir": with_cache_dir,
-    "env_var": with_env_var,
-    "epcontext": with_epcontext,
-    "epcontext_embedded": partial(with_epcontext, embed=True),
-}
-BUILT_IN_RECIPES: dict[str, Recipe] = {
-    "cache_dir": partial(with_cache_dir, option="migraphx_model_cache_dir"),
-    "env_var": partial(with_env_var, name="ORT_MIGRAPHX_MODEL_CACHE_PATH"),
-}
-OTHER_RECIPES: dict[str, Recipe] = {
-    "epcontext": partial(with_epcontext, amd=False),
-    "epcontext_embedded": partial(with_epcontext, embed=True, amd=False),
-}
-# fmt: off
-MIGRAPHX_EP = Kind("amdgpu", "MIGraphXExecutionProvider", AMD_RECIPES, "cache_dir",
-                   "cache_dir", "ORT_MIGRAPHX_CACHE_DIR", read_only={"disable_caching": "1"})
-# Left to its default profile, this umbrella sends some GPUs to DirectML, which writes no .mxr.
-AMDGPU_EP = replace(MIGRAPHX_EP, ep_name="AMDGPUExecutionProvider", defaults={"profile": "migraphx"}, spell=quote)
-BUILT_IN = Kind("migraphx", "MIGraphXExecutionProvider", BUILT_IN_RECIPES, "cache_dir",
-                "migraphx_model_cache_dir", "ORT_MIGRAPHX_MODEL_CACHE_PATH")
-DIRECTML = Kind("directml", "DmlExecutionProvider", {"dml_export": with_dml_export}, None)
-CPU = Kind("cpu", "CPUExecutionProvider", {"optimized_model": with_optimized_model}, "optimized_model")
-# fmt: on
-AMD_LIBRARIES = {"amdgpu-ep": AMDGPU_EP, "migraphx-ep": MIGRAPHX_EP}
+MIGRAPHX_EP = Traits(
+    name="amdgpu",
+    ep_name="MIGraphXExecutionProvider",
+    recipes={
+        "cache_dir": with_cache_dir,
+        "env_var": with_env_var,
+        "epcontext": with_epcontext,
+        "epcontext_embedded": partial(with_epcontext, embed=True),
+    },
+    safe="cache_dir",
+    cache_option="cache_dir",
+    cache_variable="ORT_MIGRAPHX_CACHE_DIR",
+    read_only={"disable_caching": "1"},
+)
+AMDGPU_EP = replace(MIGRAPHX_EP, ep_name="AMDGPUExecutionProvider", defaults={"profile": "migraphx"})
+BUILT_IN = Traits(
+    name="migraphx",
+    ep_name="MIGraphXExecutionProvider",
+    recipes={
+        "cache_dir": partial(with_cache_dir, option="migraphx_model_cache_dir"),
+        "env_var": partial(with_env_var, name="ORT_MIGRAPHX_MODEL_CACHE_PATH"),
+    },
+    safe="cache_dir",
+    cache_option="migraphx_model_cache_dir",
+    cache_variable="ORT_MIGRAPHX_MODEL_CACHE_PATH",
+    confuses_shapes=True,
+)
+OTHER_PLUGIN = Traits(
+    name="plugin",
+    ep_name="",
+    recipes={
+        "epcontext": partial(with_epcontext, amd=False),
+        "epcontext_embedded": partial(with_epcontext, embed=True, amd=False),
+    },
+    safe="epcontext",
+)
+DIRECTML = Traits("directml", "DmlExecutionProvider", {"dml_export": with_dml_export}, safe=None)
+CPU = Traits("cpu", "CPUExecutionProvider", {"optimized_model": with_optimized_model}, safe="optimized_model")
+AMD_LIBRARIES = {"amdgpu-ep": AMDGPU_EP, "migraphx-ep": MIGRAPHX_EP, "migraphx-backend": MIGRAPHX_EP}
 AMD_WHEELS = {"onnxruntime_ep_amdgpu": AMDGPU_EP, "onnxruntime_ep_migraphx": MIGRAPHX_EP}
 PROVIDERS = ("auto", "amdgpu", "migraphx", "directml", "cpu")
 LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+TRY_DIRECTML = "For DirectML, install onnxruntime-directml in place of onnxruntime, and pass --provider directml"
+TRIAL_SECONDS = 60  # a healthy GPU takes one or two
 
 # Settings of every provider generation that say where, or whether, programs are stored.
 CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
 CACHE_VARIABLE = re.compile(r"ORT_MIGRAPHX_(CACHE_DIR|MODEL_CACHE|FORCE_RECOMPILE|DUMP_EP|(SAVE|LOAD|DISABLE)_COMPILE)")
 PROGRAM_VARIABLE = re.compile(r"(ORT_)?MIGRAPHX_|HSA_OVERRIDE_GFX_VERSION|(HIP|ROCR)_VISIBLE_DEVICES")
 FILE_SETTING = re.compile(r"table_name$|backend_path$", re.IGNORECASE)  # these name a file that shapes the program
-PROCESS_LOCK = threading.RLock()  # the environment and the registered libraries belong to the whole process
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+ON = ("1", "true", "on", "enable", "enabled")
+PROCESS_LOCKS: dict[int, threading.RLock] = {}
+
+
+class Wish(NamedTuple):
+    """What the user asked to run on."""
+
+    provider: str = "auto"
+    library: Path | None = None
+    device: int = 0
 
 
 @dataclass(frozen=True)
 class Provider:
-    kind: Kind
+    traits: Traits
     library: Path | None = None
     wheel: str | None = None  # the module that holds the library
-    index: int = 0
-    device: str | None = None  # its description, once probe() has found it
+    index: int = 0  # which of its real GPUs
+    device: str | None = None  # that GPU's description
+    position: int = 0  # where the library lists it
+    adapter: int = 0
+    doubtful: bool = False  # only a trial shows whether it works
+    mirrors: tuple[int, ...] = ()  # the adapters that were left out
+    substitute: bool = False  # it stands in for device 0, which failed
+    passed_over: tuple[str, ...] = ()
     fallback_reason: str | None = None
 
 
@@ -233,38 +958,55 @@ class Setup:
 
     provider: Provider
     options: Options
-    optimization: str
+    optimization: str = "all"
+    settings: Mapping[str, object] = field(default_factory=dict)  # attributes of SessionOptions
+
+    @property
+    def traits(self) -> Traits:
+        return self.provider.traits
+
+    @property
+    def data_folder(self) -> Path | None:
+        return absolute(self.options[DATA_FOLDER]) if self.options.get(DATA_FOLDER) else None
+
+    def switched_on(self, *endings: str) -> str | None:
+        """The option or variable, if any, that has one of these names and is on."""
+        on = [key for key, value in (self.options | program_variables()).items() if value.lower() in ON]
+        return next((key for key in on if key.lower().endswith(endings)), None)
+
+    def cache_bypass(self) -> str | None:
+        return self.switched_on("force_recompile", "disable_caching")
+
+    def mixes_branches(self, model: Model) -> str | None:
+        """A program is named after its tensors, so branches that are compiled apart can share one."""
+        switch = self.switched_on("cpu_control_flow")
+        if not (switch and self.traits.cache_option and model.twin_branches):
+            return None
+        return f"with {switch}, subgraphs that name their tensors alike share one .mxr. Turn it off, or rename them."
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    """Links are not followed: the provider names its programs after the file name that it is given."""
-    return Path(os.path.expanduser(path)).absolute()
-
-
-def narrow(path: Path, encoding: str = "ascii") -> str:
-    """On Windows the provider passes paths through the ANSI code page. Where they would not survive, use 8.3 names."""
-    if sys.platform == "win32" and str(path).encode(encoding, "replace").decode(encoding) != str(path):
-        import ctypes
-
-        short = ctypes.create_unicode_buffer(32768)
-        if path.name.isascii() and path.parent != path:
-            return os.path.join(narrow(path.parent, encoding), path.name)
-        if ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short)):
-            return short.value
-    return str(path)
+def process_lock() -> threading.RLock:
+    """Guards the environment and the registered libraries. A forked child needs its own: ours may be held."""
+    return PROCESS_LOCKS.setdefault(os.getpid(), threading.RLock())
 
 
 def variables(pattern: re.Pattern[str]) -> Options:
-    return {name: value for name in sorted(os.environ) if pattern.match(name) and (value := os.environ.get(name))}
+    return {name: value for name, value in sorted(os.environ.copy().items()) if pattern.match(name) and value}
 
 
 def program_variables() -> Options:
-    return anchored({k: v for k, v in variables(PROGRAM_VARIABLE).items() if not CACHE_VARIABLE.match(k)})
+    found = variables(PROGRAM_VARIABLE)
+    return with_absolute_files({name: value for name, value in found.items() if not CACHE_VARIABLE.match(name)})
 
 
-def anchored(settings: Options) -> Options:
-    """With absolute file names: the provider would look for a relative one in the cache, and ignore its absence."""
-    return {k: str(absolute(v)) if FILE_SETTING.search(k) and os.path.isfile(v) else v for k, v in settings.items()}
+def with_absolute_files(settings: Options) -> Options:
+    """The provider would look for a relative name in the cache folder, and ignore its absence."""
+    files = {key: absolute(value) for key, value in settings.items() if FILE_SETTING.search(key)}
+    return settings | {key: str(path) for key, path in files.items() if os.path.isfile(path)}
+
+
+def child_environment() -> Options:
+    return {name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)} | program_variables()
 
 
 def processor() -> str:
@@ -276,9 +1018,12 @@ def processor() -> str:
     return f"{name} ({' '.join(simd.get('found') or simd.get('baseline', []))})"
 
 
-def windows_packages() -> list[Path]:
-    """The folders of the installed AMD GPU packages, newest first. WindowsApps cannot be listed: ask PowerShell."""
-    shell = shutil.which("powershell") or os.path.expandvars(r"%SystemRoot%\System32\WindowsPowerShell\v1.0\powershell")
+# --- Finding the library ---
+
+
+def ask_powershell() -> list[Path]:
+    """AMD's packages of any family, newest first. It takes half a second or more."""
+    shell = os.path.expandvars(r"%SystemRoot%\System32\WindowsPowerShell\v1.0\powershell.exe")
     query = (
         "[Console]::OutputEncoding = [Text.Encoding]::UTF8; "
         "Get-AppxPackage -Name '*WinML.AMD.GPU.EP*' | Select-Object Version, InstallLocation | ConvertTo-Json"
@@ -286,24 +1031,20 @@ def windows_packages() -> list[Path]:
     answer = subprocess.run(
         [shell, "-NoProfile", "-NonInteractive", "-Command", query],
         env={k: v for k, v in os.environ.items() if k.upper() != "PSMODULEPATH"},  # PowerShell 7's would break it
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # so that the user's console keeps its encoding
+        creationflags=NO_WINDOW,  # so that the user's console keeps its encoding
         stdin=subprocess.DEVNULL,
         capture_output=True,
         timeout=120,
         check=True,
     )
-    return parse_packages(answer.stdout.decode("utf-8-sig", "replace"))
-
-
-def parse_packages(text: str) -> list[Path]:
-    found = json.loads(text.strip() or "[]")
+    found = json.loads(answer.stdout.decode("utf-8-sig", "replace").strip() or "[]")
     packages = found if isinstance(found, list) else [found]  # PowerShell unwraps a list of one
     packages.sort(key=lambda package: [int(part) for part in package["Version"].split(".")], reverse=True)
     return [Path(package["InstallLocation"]) for package in packages if package["InstallLocation"]]
 
 
-def install_package() -> None:
-    """Have Windows ML download AMD's package."""
+def ready_package(download: bool) -> None:
+    """Have Windows ML's catalog make this process depend on AMD's package, which lets it load the libraries."""
     import windowsml
 
     catalog = windowsml.EpCatalog()
@@ -311,8 +1052,11 @@ def install_package() -> None:
     offered = {provider.name: provider for provider in catalog.find_all_providers()}
     amd = offered.get(AMDGPU_EP.ep_name) or offered.get(MIGRAPHX_EP.ep_name)
     if amd is None:
-        raise UserError(f"its catalog offers no AMD GPU provider, only {sorted(offered)}")
-    amd.ensure_ready()
+        raise UserError(
+            f"its catalog offers no AMD GPU provider here; it leaves out some GPUs, such as the 780M. {TRY_DIRECTML}"
+        )
+    if download or amd.ready_state != windowsml.EpReadyState.NotPresent:  # an absent one would be downloaded
+        amd.ensure_ready()
 
 
 def plugin_at(path: Path) -> Provider:
@@ -320,173 +1064,309 @@ def plugin_at(path: Path) -> Provider:
     if path.is_dir():
         names = [name for stem in AMD_LIBRARIES for name in (f"{stem}.dll", f"lib{stem}.so")]
         files = [folder / name for name in names for folder in (path, path / "ExecutionProvider")]
-        library = next(filter(Path.is_file, files), None)
+        library = next(filter(os.path.isfile, files), None)
         if library is None:
             raise UserError(f"{path} holds neither amdgpu-ep nor migraphx-ep. Give --ep-library the library file.")
         return plugin_at(library)
     if not path.is_file():
         raise UserError(f"The plugin library {path} does not exist. Check --ep-library.")
     stem = path.name.lower().removeprefix("lib").removeprefix("onnxruntime_providers_").partition(".")[0]
+    for name, traits in AMD_LIBRARIES.items():
+        if stem.startswith(name):
+            return Provider(traits, path)
     # Some plugins load their own context models only when they are registered under their usual name.
-    other = Kind("plugin", f"{stem.upper()}ExecutionProvider", OTHER_RECIPES, "epcontext")
-    return Provider(next((kind for name, kind in AMD_LIBRARIES.items() if stem.startswith(name)), other), path)
+    return Provider(replace(OTHER_PLUGIN, ep_name=f"{stem.upper()}ExecutionProvider"), path)
 
 
-def register(provider: Provider) -> tuple[Path, list[Device]]:
-    """Load a plugin, unless this process has it already. Returns its library and its devices."""
-    name, library = provider.kind.ep_name, provider.library
-    if provider.wheel:
+def find_plugins(wish: Wish) -> tuple[list[Provider], list[str]]:
+    """The plugins to try, in order, and why there are no more."""
+    if wish.library:
+        plugin = plugin_at(wish.library)
+        if wish.provider not in ("auto", plugin.traits.name):
+            raise UserError(f"{plugin.library} is not the provider '{wish.provider}'. Drop --provider or --ep-library.")
+        return [plugin], []
+    if wish.provider not in ("auto", "amdgpu"):
+        return [], []
+    packages: list[Path] = []
+    absent = "AMD's plugin wheel is not installed"
+    if sys.platform == "win32":
+        absent = f"no Windows ML AMD GPU package is installed (--install-ep installs it). {TRY_DIRECTML}"
+        try:
+            packages = find_packages() or ask_powershell()
+        except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, AttributeError) as error:
+            absent = f"PowerShell did not list the packages ({type(error).__name__}); use --ep-library"
+    plugins = [Provider(AMDGPU_EP, package) for package in packages]
+    plugins += [Provider(traits, wheel=name) for name, traits in AMD_WHEELS.items() if importlib.util.find_spec(name)]
+    return plugins, [] if plugins else [absent]
+
+
+def libraries_of(plugin: Provider) -> list[Provider]:
+    """amdgpu-ep only chooses a back end. Where it fails, its MIGraphX back end often works by itself."""
+    if plugin.wheel or not plugin.library:
+        return [plugin]
+    first = plugin_at(plugin.library)
+    assert first.library
+    backend = first.library.with_name(first.library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+    if first.traits == AMDGPU_EP and os.path.isfile(backend):
+        return [first, replace(first, traits=MIGRAPHX_EP, library=backend)]
+    return [first]
+
+
+def load_plugin(plugin: Provider) -> list[Device]:
+    """The lesson's register(), for the machines on which that is not enough."""
+    name, library = plugin.traits.ep_name, plugin.library
+    if plugin.wheel:
         with suppress(ImportError):
             importlib.import_module("migraphx")  # loads the ROCm libraries that the Linux wheels need
-        library = Path(importlib.import_module(provider.wheel).get_library_path())
+        module = importlib.import_module(plugin.wheel)
+        if not hasattr(module, "get_library_path"):  # PyPI's projects of these names are empty placeholders
+            return []
+        library = Path(module.get_library_path())
     assert library
-
-    def devices() -> list[Device]:
-        owners = [(device, device.ep_metadata.get("library_path")) for device in ort.get_ep_devices()]
-        return [d for d, path in owners if (Path(path).resolve() == library.resolve() if path else d.ep_name == name)]
-
-    with PROCESS_LOCK:
+    if "_1.8.60." in str(library) and int(ort.__version__.split(".")[1]) < 27:  # it would crash the process
+        raise UserError(f"Package 1.8.60 needs onnxruntime 1.27, and this is {ort.__version__}. Update either")
+    with process_lock():
         try:
-            if not devices():
-                ort.register_execution_provider_library(name, str(library))
-        except Exception as error:  # a library that adds no device is registered all the same
-            if "already registered" not in str(error) or any(d.ep_name == name for d in ort.get_ep_devices()):
+            return register(library, name)
+        except Exception as error:
+            name_is_taken = any(entry.ep_name == name for entry in ort.get_ep_devices())
+            if "library is already registered" in str(error) and not name_is_taken:
+                return []  # a library that adds no device stays registered all the same
+            if not re.search(r"Error 5\b", str(error)):  # Windows denies a package to a process with no claim on it
                 raise
-        return library, devices()
+        with suppress(Exception):  # the denial, if it stands, says more than the catalog's own error
+            ready_package(download=False)
+        return register(library, name)
 
 
-def probe(provider: Provider) -> Provider:
-    """Register a plugin and describe its device. `device` stays None if it has none."""
+# --- Choosing the GPU ---
+
+
+def real_gpus(entries: list[Device], traits: Traits) -> list[Device]:
+    """AMD's entries in an order that survives a reboot, less the mirrors that virtual displays make of a GPU."""
+    if traits.name != "amdgpu":
+        return entries
+    kept: list[Device] = []
+    for entry in sorted(entries, key=lambda e: (e.device.metadata.get("Discrete") != "1", adapter_number(e))):
+        facts = entry.device.metadata
+        alike = [other.device.metadata for other in kept if other.device.device_id == entry.device.device_id]
+        # Two like cards are both Discrete, and no machine has two like integrated GPUs.
+        mirror = alike and "DxgiAdapterNumber" in facts and facts.get("Discrete") != "1"
+        if not mirror and facts not in alike:
+            kept.append(entry)
+    return sorted(kept, key=lambda entry: (adapter_number(entry), entries.index(entry)))
+
+
+def list_gpus(plugin: Provider) -> list[Provider]:
+    """Register a plugin, and describe each of its GPUs."""
     try:
-        if provider.wheel and not hasattr(importlib.import_module(provider.wheel), "get_library_path"):
-            return provider  # PyPI's projects of these names are empty placeholders
-        library, devices = register(provider)
-    except Exception as error:
+        entries = load_plugin(plugin)
+    except Exception as error:  # the provider's errors have no common base
         raise UserError(str(error)) from error
-    if not devices:
-        return replace(provider, library=library)
-    if provider.index >= len(devices):
-        raise UserError(f"There is no device {provider.index}: it lists {len(devices)}. --device counts from 0.")
-    chosen = devices[provider.index]
-    hardware, facts = chosen.device, chosen.ep_metadata
-    label = f"{hardware.metadata.get('Description', hardware.type.name)} {facts.get('arch', '')}".strip()
-    label += f" [{hardware.vendor_id:04x}:{hardware.device_id:04x}], {chosen.ep_vendor} plugin {facts.get('version')}"
-    return replace(provider, library=library, device=label)
-
-
-def find_amd_plugin(index: int, probe: Callable[[Provider], Provider]) -> Provider | str:
-    """The first of AMD's plugins that has a GPU, or the reason why there is none."""
-    places: list[Path | str] = []
-    absent, broken = [], []
-    if sys.platform == "win32":
-        try:
-            places += windows_packages()
-            absent += [] if places else ["no Windows ML AMD GPU package is installed (--install-ep installs it)"]
-        except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, AttributeError) as error:
-            absent.append(f"PowerShell did not list the packages ({type(error).__name__}); use --ep-library")
-    places += [wheel for wheel in AMD_WHEELS if importlib.util.find_spec(wheel)]
-    for place in places:
-        try:
-            plugin = plugin_at(place) if isinstance(place, Path) else Provider(AMD_WHEELS[place], wheel=place)
-            plugin = probe(replace(plugin, index=index))
-        except UserError as error:
-            broken.append(f"{place}: {error}")
-            continue
-        if plugin.device:
-            for failure in broken:
-                log.warning("Passed over %s", failure)
-            return plugin
-        absent.append(f"{place} lists no AMD GPU" if plugin.library else f"{place} is an empty placeholder")
-    if broken:
-        raise UserError(
-            f"AMD's plugin is installed but cannot be used. {' '.join(broken)} Update onnxruntime (this is "
-            f"{ort.__version__}; package 1.8.60 needs 1.27) and the GPU driver, or pass --provider cpu."
+    real, gpus = real_gpus(entries, plugin.traits), []
+    for index, entry in enumerate(real):
+        hardware, facts = entry.device, entry.ep_metadata
+        # Stored keys hold this label, so its form must not change.
+        label = f"{hardware.metadata.get('Description', hardware.type.name)} {facts.get('arch', '')}".strip()
+        label += (
+            f" [{hardware.vendor_id:04x}:{hardware.device_id:04x}], {entry.ep_vendor} plugin {facts.get('version')}"
         )
-    return "no AMD plugin found: " + "; ".join(absent or ["AMD's plugin wheel is not installed"])
+        gpu = replace(
+            plugin,
+            library=plugin.library or Path(facts["library_path"]),
+            index=index,
+            device=label,
+            position=entries.index(entry),
+            adapter=adapter_number(entry),
+            doubtful=plugin.traits.name == "amdgpu" and (len(entries) > 1 or adapter_number(entry) > 0),
+            mirrors=tuple(adapter_number(other) for other in entries if other not in real),
+        )
+        gpus.append(gpu)
+    return gpus
+
+
+@dataclass
+class Search:
+    """Goes through the libraries and their GPUs in the order of preference, and notes what it passes over."""
+
+    device: int
+    list_gpus: Callable[[Provider], list[Provider]]
+    failures: list[str] = field(default_factory=list)
+    absences: list[str] = field(default_factory=list)  # these, by themselves, let `auto` go on to the CPU
+
+    def candidates(self, plugins: list[Provider]) -> Iterator[Provider]:
+        for plugin in plugins:
+            others: list[Provider] = []
+            for gpus in self.listings(plugin):
+                yield gpus[self.device]
+                if self.device == 0 and plugin.traits.name == "amdgpu":
+                    others += gpus[1:]
+            yield from (replace(gpu, substitute=True) for gpu in others)
+
+    def listings(self, plugin: Provider) -> Iterator[list[Provider]]:
+        """The GPUs of each of the plugin's libraries that loads."""
+        try:
+            libraries = libraries_of(plugin)
+        except UserError as error:
+            self.failures.append(str(error))
+            return
+        for library in libraries:
+            name = library.library or library.wheel
+            try:
+                gpus = self.list_gpus(library)
+            except UserError as error:
+                self.failures.append(f"{name}: {advise(error, 'Update onnxruntime and the GPU driver.')}")
+                continue
+            if self.device < len(gpus):
+                yield gpus
+            elif gpus:
+                self.failures.append(f"{name} has no device {self.device}, only {len(gpus)}: --device counts from 0.")
+            elif library.wheel:
+                self.absences.append(f"{name} lists no AMD GPU, or is an empty placeholder")
+            else:
+                self.failures.append(f"{name} lists no device. Check that the GPU and its driver are installed.")
 
 
 def find_provider(
-    name: str, ep_library: str | os.PathLike[str] | None, index: int, probe: Callable[[Provider], Provider] = probe
+    wish: Wish, lister: Callable[[Provider], list[Provider]], prove: Callable[[Provider], None]
 ) -> Provider:
     """In order: the given library, Windows ML's package, AMD's wheel, the built-in provider, the CPU."""
-    if name not in PROVIDERS or index < 0:
-        raise UserError(f"The provider must be one of {', '.join(PROVIDERS)}, and the device 0 or more.")
     if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
         raise UserError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
-    if ep_library is not None:
-        plugin = replace(plugin_at(absolute(ep_library)), index=index)
-        if name not in ("auto", plugin.kind.name):
-            raise UserError(f"{plugin.library} is not the provider '{name}'. Leave out --provider or --ep-library.")
+    plugins, absences = find_plugins(wish)
+    search = Search(wish.device, lister, absences=absences)
+    failed_trial = False
+    for gpu in search.candidates(plugins):
         try:
-            plugin = probe(plugin)
+            prove(replace(gpu, doubtful=gpu.doubtful or failed_trial))
         except UserError as error:
-            raise UserError(f"The plugin {plugin.library} cannot be used. {advise(str(error))}") from error
-        if not plugin.device:
-            raise UserError(f"{plugin.library} lists no device. Check that the GPU and its driver are installed.")
-        return plugin
-    amd = find_amd_plugin(index, probe) if name in ("auto", "amdgpu") else None
-    if isinstance(amd, Provider):
-        return amd
-    built_in = {"auto": BUILT_IN, "migraphx": BUILT_IN, "directml": DIRECTML}.get(name)
-    if built_in and built_in.ep_name in ort.get_available_providers():
-        return Provider(built_in, index=index, device=f"GPU {index}")
-    if name not in ("auto", "cpu"):
-        why = amd or f"this onnxruntime lacks it; install onnxruntime-{name} in its place"
-        raise UserError(f"The provider '{name}' is not available: {why}. --ep-library takes a plugin's path.")
-    if index:
-        raise UserError(f"There is no device {index}: the CPU provider has one. --device counts from 0.")
-    return Provider(CPU, device=processor(), fallback_reason=amd)
+            failed_trial = True
+            search.failures.append(f"{gpu.library}, adapter {gpu.adapter}: {advise(error, 'Update the GPU driver.')}")
+        else:
+            return replace(gpu, passed_over=tuple(search.failures))
+    if search.failures:
+        what = "The plugin" if wish.library else "AMD's plugin is installed but"
+        raise UserError(f"{what} cannot be used with onnxruntime {ort.__version__}. {' '.join(search.failures)}")
+    return find_built_in(wish, "no AMD plugin found: " + "; ".join(absences) if absences else None)
 
 
-def make_setup(provider: Provider, options: Mapping[str, object], optimization: str) -> Setup:
-    if optimization not in LEVELS:
-        raise UserError(f"The optimization level must be one of {', '.join(LEVELS)}.")
-    own = provider.kind.cache_option
+def find_built_in(wish: Wish, no_plugin: str | None) -> Provider:
+    traits = {"auto": BUILT_IN, "migraphx": BUILT_IN, "directml": DIRECTML}.get(wish.provider)
+    if traits and traits.ep_name in ort.get_available_providers():
+        return Provider(traits, index=wish.device, device=f"GPU {wish.device}")
+    if wish.provider not in ("auto", "cpu"):
+        why = no_plugin or f"this onnxruntime lacks it; install onnxruntime-{wish.provider} in its place"
+        if wish.provider == "migraphx" and sys.platform == "win32":
+            why = "Windows has MIGraphX only as AMD's plugin, so pass --provider amdgpu"
+        raise UserError(f"The provider '{wish.provider}' is not available: {why}. --ep-library takes a plugin's path.")
+    if wish.device:
+        raise UserError(f"There is no device {wish.device}: the CPU provider has one. --device counts from 0.")
+    return Provider(CPU, device=processor(), fallback_reason=no_plugin)
+
+
+def trial_of(gpu: Provider, options: Options, scratch: Path) -> Callable[[], None]:
+    """A wrong GPU opens a session happily, and fails at the first run. So run a tiny model before a long compile."""
+    import onnx.parser
+
+    # Two nodes, since older releases fail on one.
+    graph = "trial (float[4] x) => (float[4] y) { twice = Add(x, x)  y = Mul(twice, x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), scratch / "trial.onnx")
+    routing = {key: value for key, value in options.items() if key == "device_id"}
+    return partial(run_trial, make_setup(gpu, routing), scratch / "trial.onnx")
+
+
+def run_trial(setup: Setup, model: Path) -> None:
+    with cache_variables_hidden(setup.traits):
+        session = start_session(setup, model, {})
+    (answer,) = session.run(None, {"x": np.arange(1, 5, dtype=np.float32)})
+    if not np.allclose(answer, [2, 8, 18, 32], rtol=0.05) or placement(session, setup.traits).all_on_cpu:
+        raise UserError("a tiny model did not run there, or gave a wrong answer")
+
+
+def list_in_child(children: Children, plugin: Provider) -> list[Provider]:
+    return children.require(partial(list_gpus, plugin), "loading the plugin")
+
+
+def prove_in_child(children: Children, options: Options, gpu: Provider) -> None:
+    if gpu.traits.name == "amdgpu":
+        children.require(trial_of(gpu, options, children.scratch), "trying the GPU")
+
+
+# --- Starting a session ---
+
+
+def make_setup(provider: Provider, options: Options, optimization: str = "all") -> Setup:
+    own = provider.traits.cache_option
     for key in options:
         if CACHE_OPTION.search(key):
             other = f"This provider's cache option is '{own}', not '{key}'. " if own not in (None, key) else ""
             raise UserError(
-                f"{other}Leave out the option '{key}': the cache's place is set for you. --out-dir keeps the "
-                "compiled files, and --check-cache audits a cache of your own."
+                f"{other}Leave out the option '{key}': the cache's place is set for you. The command's --out-dir keeps "
+                "the compiled files, and its --check-cache audits a cache of your own."
             )
-    return Setup(provider, provider.kind.defaults | anchored({k: str(v) for k, v in options.items()}), optimization)
+    return Setup(provider, provider.traits.defaults | with_absolute_files(options), optimization)
 
 
-def cache_bypass(options: Options) -> str | None:
-    """The option, if any, that tells the provider not to use its cache."""
-    on = (key for key, value in options.items() if value.lower() in ("1", "true", "on", "enable", "enabled"))
-    return next((key for key in on if key.endswith(("force_recompile", "disable_caching"))), None)
-
-
-def gpu_number(devices: list[Device], index: int) -> int:
-    """Which GPU a device is. One GPU can be listed twice."""
-    gpus = [(device.device.device_id, *sorted(device.device.metadata.items())) for device in devices]
-    return list(dict.fromkeys(gpus)).index(gpus[index])
-
-
-def start_session(setup: Setup, model: Path, dims: Mapping[str, int], mode: str | None, folder: str = ".") -> Session:
-    """Prepare the arguments of a function from section 1, and call it. No mode means no cache."""
-    provider, settings, options = setup.provider, ort.SessionOptions(), {}
-    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[setup.optimization]}")
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if provider.kind == DIRECTML:
-        settings.enable_mem_pattern = False  # DirectML does not support it
-    for name, size in dims.items():
-        settings.add_free_dimension_override_by_name(name, size)
-    device, number = provider.kind.ep_name, provider.index
+def choose_device(provider: Provider) -> tuple[Device, Options]:
+    """AMD's plugin puts tensors on the entry's GPU, but runs on the one that device_id names. Keep them in step."""
+    device, number = provider.traits.ep_name, provider.index
     if provider.library:
-        devices = register(provider)[1]
-        device, number = devices[number], gpu_number(devices, number)
-    if number and provider.kind.name != "plugin":
-        options["device_id"] = str(number)  # AMD's plugin goes by this option, whichever device it is handed
+        entries = load_plugin(provider)
+        device = real_gpus(entries, provider.traits)[provider.index]
+        if provider.traits == MIGRAPHX_EP:  # it lists in HIP's order
+            number = entries.index(device)
+        elif provider.traits != AMDGPU_EP:
+            number = 0
+        elif "DxgiAdapterNumber" in cast(Any, device).device.metadata:
+            number = provider.adapter
+    return device, {"device_id": str(number)} if number else {}
+
+
+def start_session(
+    setup: Setup, model: Path | bytes, dims: Mapping[str, int], mode: str | None = None, folder: str = "."
+) -> Session:
+    """Prepare the arguments of a mode's function, and call it. No mode means no cache."""
+    settings = new_settings(dict(dims))
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[setup.optimization]}")
+    for name, value in setup.settings.items():
+        setattr(settings, name, value)
+    if setup.traits == DIRECTML:
+        settings.enable_mem_pattern = False  # DirectML does not support it
+    device, options = choose_device(setup.provider)
     for key, value in setup.options.items():
+        if setup.traits == MIGRAPHX_EP:  # options that were meant for amdgpu-ep hold when its back end stands in
+            key = key.removeprefix("ep.migraphx.")
+            if (key, value.lower()) == ("profile", "migraphx"):
+                continue
         if key.startswith(("ep.", "session.")):
             settings.add_session_config_entry(key, value)
         else:
             options[key] = value
+    source: Any = model if isinstance(model, bytes) else short_path(model, "mbcs")
     if mode is None:
-        return open_session(narrow(model, "mbcs"), settings, device, options)
-    return provider.kind.recipes[mode](narrow(model, "mbcs"), settings, device, options, provider.kind.spell(folder))
+        return open_session(source, settings, device, options)
+    return setup.traits.recipes[mode](source, settings, device, options, folder)
+
+
+@contextmanager
+def cache_variables_hidden(traits: Traits) -> Iterator[None]:
+    """MIGraphX reads its variables while a session is created, and they win over the options."""
+    if not traits.cache_variable:
+        yield
+        return
+    with process_lock():
+        original = variables(PROGRAM_VARIABLE)
+        try:
+            os.environ.update(program_variables())
+            for name in variables(CACHE_VARIABLE):
+                del os.environ[name]
+            # Native code can set these without os.environ knowing. Windows' C runtime unsets only what it has seen.
+            for name in (traits.cache_variable, "ORT_MIGRAPHX_FORCE_RECOMPILE"):
+                os.putenv(name, "0")
+                os.unsetenv(name)
+            yield
+        finally:
+            os.environ.update(original)
 
 
 class Placement(NamedTuple):
@@ -499,59 +1379,962 @@ class Placement(NamedTuple):
         """An empty record says nothing: older onnxruntime leaves out the nodes of some plugins, such as WebGPU."""
         return bool(self.on_cpu and not self.on_provider)
 
+    def __str__(self) -> str:
+        taken, total = len(self.on_provider), len(self.on_provider) + len(self.on_cpu)
+        share = f"{taken} of {total} nodes ({100 * taken // max(total, 1)}%) on the provider"
+        return f"{share}; left on the CPU: {', '.join(sorted(set(self.on_cpu)))}" if self.on_cpu else share
 
-def placement(session: Session, kind: Kind) -> Placement:
+
+def placement(session: Session, traits: Traits) -> Placement:
     """Where the nodes went. get_providers() is no help: it lists a provider that took none."""
-    taken: list[list[str]] = []
-    left: list[list[str]] = []
+    taken, left, partitions = [], [], 0
     for part in session.get_provider_graph_assignment_info():
-        side = left if part.ep_name == CPU.ep_name != kind.ep_name else taken
-        side.append([node.op_type for node in part.get_nodes()])
-    return Placement(tuple(op for ops in taken for op in ops), tuple(op for ops in left for op in ops), len(taken))
+        operators = [node.op_type for node in part.get_nodes()]
+        if part.ep_name == CPU.ep_name and traits != CPU:
+            left += operators
+        else:
+            taken += operators
+            partitions += 1
+    return Placement(tuple(taken), tuple(left), partitions)
 
 
-ADVICE = {
-    "Unknown provider option": "Check the option's name; on amdgpu-ep, fp16 is ep.migraphx.fp16_enable=1.",
-    "CreateEpFactories|invalid ELF|file too short|Error 193|Bad EXE": "It is not a plugin library for this system.",
-    "Failed to load library|Error loading": "Check that it is a plugin, and that the libraries it needs can be found.",
-    "[Oo]pset \\d+ is|IR version": "Update onnxruntime, or export the model with an older opset.",
-    "No space left|not enough space|File too large": "The disk is full: free some space, or choose another folder.",
-    "Failed to call function": "MIGraphX could not compile, save or run it: check its output and the free disk space.",
-    "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
-    "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
-    "MXR cache file does not exist": "Put the .mxr file beside the context model.",
-    "initializer name is not unique": "Update onnxruntime: 1.24 cannot save the weights of a subgraph apart.",
-    "dynamic input shapes|cannot be fused together": "EPContext cannot hold this model: use the mode cache_dir.",
-    "Non-zero status code": "If the model needs particular sizes or values, give them with --inputs or --dim.",
-}
+def has_open_dims(session: Session) -> bool:
+    return any(not isinstance(dim, int) for spec in session.get_inputs() for dim in spec.shape)
 
 
-def advise(error: str) -> str:
-    """A provider's error on one line, and the cure if we know one."""
-    cure = next((cure for symptom, cure in ADVICE.items() if re.search(symptom, error)), "")
-    return f"{' '.join(error.split()).rstrip('.')}. {cure}".strip()
-
-
-# ======================================================================================================================
-# 3. cached_session(): a cache that is never stale
-# ======================================================================================================================
+# ==================================================================================================
+# 6. cached_session(): a cache that an application can ship on
+# ==================================================================================================
 # The provider's own key leaves out the weights, the operators and the precision, so each key of ours gets a folder:
 #     <cache_dir>/mxr-<model path>-<key>-<random>/
-# Such an entry exists once its manifest does. The manifest is written last, and what it lists never changes.
+# Such an entry exists once its manifest does, which is written last. Programs that the provider adds later, for new
+# input shapes, are listed in a record beside it. Every release must go on reading what earlier ones stored here.
 
 FORMAT = 1
-KEEP_CURRENT, KEEP_SUPERSEDED = 8, 2  # entries per model path: of the model as it is now, and of earlier versions
-ENTRY_FILES = ("manifest*", "*.mxr", "model_ctx*", "optimized.*", "source/*")
+KEEP_SETUPS, KEEP_SUPERSEDED = 64, 2  # entries per model path: of the model as it is now, and of earlier versions
+MANY_SHAPES = 8
+MANIFEST, RECORD, ENTRY_LOCK = "manifest", "manifest.shapes", "manifest.lock"
+ENTRY_NAME = re.compile(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}")
+PROGRAM_NAME = re.compile(r"[0-9a-f]+(-[0-9a-f]+){3,}\.mxr")
+LONGEST_PROGRAM_NAME = 112
+BOOKKEEPING = re.compile(r"manifest(\.shapes)?(\.new|\.lock|\.[0-9a-f]{16,})?")
+UNFINISHED = re.compile(r"optimized\.(onnx|data)|model_ctx(\.onnx|_\w+\.bin)")  # what a killed compile can leave
 PADDING_SETTING = re.compile("dynamic_batch|compile_batches|static_pad", re.IGNORECASE)  # makes shapes at run time
-Files = dict[str, tuple[int, int]]  # name -> size, modification time
+SET_BY_PLUGIN = {"MIGRAPHX_MLIR_USE_SPECIFIC_OPS": "dot,convolution,fused,attention"}  # on Windows; children inherit it
+HARMLESS_SETTINGS = (
+    "intra_op_num_threads", "inter_op_num_threads", "execution_mode", "enable_cpu_mem_arena", "enable_mem_pattern",
+    "enable_mem_reuse", "log_severity_level", "log_verbosity_level", "logid", "enable_profiling", "profile_file_prefix",
+)  # fmt: skip
+KEYWORDS = {"--ep-library": "ep_library", "--provider": "provider", "--device": "device", "--dim": "dims"}
+Key = dict[str, str]
+Shapes = dict[str, tuple[int, ...]]  # of one run's inputs
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of cached_session(), once checked."""
+
+    model: Path
+    cache_dir: Path
+    dims: dict[str, int]
+    max_bytes: int | None = None
+    only_if_cached: bool = False
+
+    def log(self, level: int, text: str) -> None:
+        log.log(level, "%s", printable(f"{in_keywords(text)} [{self.model}]"))
+
+
+class Opened(NamedTuple):
+    session: Session
+    hit: bool
+    why_uncached: str | None = None
+
+
+class Uncacheable(Exception):
+    """No entry can serve this model and setup safely."""
+
+
+def in_keywords(text: str) -> str:
+    """Shared messages name flags. A caller of cached_session() needs the keyword."""
+    return re.sub(rf"(?<= )({'|'.join(KEYWORDS)})(?=[ .:,])", lambda flag: f"`{KEYWORDS[flag[0]]}`", text)
+
+
+# --- Keys and entries ---
+
+
+@cache
+def library_digest(path: Path, version: tuple[int, ...]) -> str:
+    return digest(path)
+
+
+def libraries_beside(library: Path | None) -> list[Path]:
+    return sorted({library, *library.parent.glob("*.dll"), *library.parent.glob("*.so*")}) if library else []
+
+
+def provider_parts(provider: Provider) -> list[str]:
+    """The key's part for a provider, and the one from when migraphx-backend passed for another vendor's plugin."""
+    own = [path for path in libraries_beside(provider.library) if path == provider.library or "-backend." in path.name]
+    digests = [library_digest(path, stamp(path)) for path in own]
+    names = [provider.traits.name]
+    if provider.library and "migraphx-backend" in provider.library.name:
+        names.append(OTHER_PLUGIN.name)
+    return [fingerprint([name, digests]) for name in names]
+
+
+def cache_keys(setup: Setup, model: Path, dims: Mapping[str, int], watch: Watch) -> list[Key]:
+    """All that changes the program, except external data: the manifest lists that, so a hit need not parse.
+
+    The first key is the one to store under. The others are how release 1.0 may have spelled the same setup.
+    """
+    provider, environment = setup.provider, program_variables()
+    named = [Path(value) for name, value in (setup.options | environment).items() if FILE_SETTING.search(name)]
+    machine = [provider.device, processor(), sys.platform]
+    spellings: dict[str, list[object]] = {
+        "format": [FORMAT],
+        "model": [[model.name, watch.digest(model)]],
+        "dimensions": [sorted((name, str(size)) for name, size in dims.items())],
+        "options": [[sorted(setup.options.items()), [watch.digest(file) for file in named if os.path.isfile(file)]]],
+        "optimization level": [setup.optimization],
+        "environment": [environment],
+        "provider's libraries": [
+            [(p.name, p.stat().st_size) for p in libraries_beside(provider.library) if p.is_file()]
+        ],
+        "device": [[provider.index, *machine]],
+        "onnxruntime": [[ort.__version__, ort.get_build_info()]],
+    }
+    if provider.substitute:  # or a call for device 0 would find what was stored for another device
+        spellings["device"] = [[provider.index, *machine, "in place of device 0"]]
+    elif provider.library and provider.position != provider.index:
+        spellings["device"].append([provider.position, *machine])
+    if sys.platform == "win32" and provider.traits.name == "amdgpu":
+        own = dict(environment.items() - SET_BY_PLUGIN.items())
+        spellings["environment"] = [own, SET_BY_PLUGIN | own]
+    parts = {name: list(map(fingerprint, values)) for name, values in spellings.items()}
+    parts["provider"] = provider_parts(provider)
+    return [dict(zip(parts, choice, strict=True)) for choice in itertools.product(*parts.values())]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    key: dict[str, str]
+    key: Key
     data: dict[str, str]  # the model's external-data files -> digest
     files: dict[str, str]  # the entry's files -> digest
-    open: bool  # the provider adds a program for each new input shape, and those are not listed
+    open: bool  # the provider adds a program for each new input shape
+
+    @property
+    def version(self) -> object:
+        return self.key.get("model"), self.data
+
+
+@dataclass
+class Record:
+    programs: dict[str, str] = field(default_factory=dict)  # those that the manifest does not list -> digest
+    shapes: dict[str, list[str] | None] = field(default_factory=dict)  # -> its programs; None if any might be
+    compiling: bool = False  # still set after a kill, when an unlisted program may be half written
+    copies: list[str] = field(default_factory=list)  # of the model's own files
+
+
+def read_sealed(path: Path, form: Callable[..., T]) -> T | None:
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        checksum, fields = json.loads(path.read_bytes())
+        if checksum == fingerprint(fields):
+            return form(**fields)
+    return None
+
+
+def read_manifest(entry: Path) -> Manifest | None:
+    return read_sealed(entry / MANIFEST, Manifest)
+
+
+def sealed(content: Manifest | Record) -> str:
+    return json.dumps([fingerprint(asdict(content)), asdict(content)])
+
+
+def write_sealed(path: Path, content: Manifest | Record) -> None:
+    new = path.with_name(f"{path.name}.new")
+    new.write_text(sealed(content), "ascii")
+    for pause in (0.01, 0.1, 1):
+        with suppress(PermissionError):  # Windows refuses while another process reads the old one
+            return os.replace(new, path)
+        time.sleep(pause)
+    os.replace(new, path)
+
+
+def entries(cache_dir: Path, prefix: str = "mxr") -> list[Path]:
+    """Our entries whose names begin so, the most recently used first."""
+    used, tomorrow = {}, time.time_ns() + 86400 * 10**9
+    for entry in cache_dir.glob(f"{prefix}-*"):
+        with suppress(OSError):  # another process may be removing it
+            if ENTRY_NAME.fullmatch(entry.name) and not entry.is_symlink():
+                date = entry.stat().st_mtime_ns
+                used[entry] = date if date < tomorrow else 0  # a wrong clock must not keep it for ever
+    return sorted(used, key=used.__getitem__, reverse=True)
+
+
+def owner_of(entry: Path) -> str:
+    """The part of an entry's name that stands for the model's path."""
+    return entry.name[:12]
+
+
+def our_files(entry: Path) -> Files:
+    """The files that we recorded or that have the provider's own names. Anything else is the user's."""
+    manifest, record = read_manifest(entry), read_sealed(entry / RECORD, Record) or Record()
+    recorded = {*(manifest.files if manifest else ()), *record.programs, *record.copies}
+    forms = [BOOKKEEPING, PROGRAM_NAME] if manifest else [BOOKKEEPING, PROGRAM_NAME, UNFINISHED]
+    files = list_files(entry)
+    return {name: files[name] for name in files if name in recorded or any(form.fullmatch(name) for form in forms)}
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+def can_write(file: Path) -> bool:
+    """os.access() would ignore Windows permissions."""
+    with suppress(OSError), open(file, "r+b"):
+        return True
+    return False
+
+
+# --- Locks ---
+
+
+@contextmanager
+def locked(path: Path, waiting: Callable[[], None] | None) -> Iterator[bool]:
+    """A lock between processes, which the system frees after a kill. Yields whether it is held.
+
+    `waiting` is called before a long wait; with None, there is no wait.
+    """
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, mode=0o666, fallback_to_soft=False)  # a soft lock would outlive a kill
+    try:
+        lock.acquire(timeout=1 if waiting else 0)
+    except Timeout:
+        if waiting:
+            waiting()
+            lock.acquire()
+    except OSError as error:  # on a volume with no locks, the worst is that two processes compile
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def compile_lock(path: Path, request: Request) -> contextlib.AbstractContextManager[bool]:
+    notice = f"Waiting for another process or thread, which is compiling and holds {path}"
+    return locked(path, partial(request.log, logging.WARNING, notice))
+
+
+def flock(file: IO[bytes], exclusive: bool) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+
+# --- The sweep ---
+
+
+def discard(entry: Path) -> bool:
+    """Remove our files from an entry, unless a session is using it. Returns whether they went."""
+    names = sorted(our_files(entry), key=lambda name: name == RECORD)  # the record names the rest, so it goes last
+    try:
+        with ExitStack() as stack:
+            if sys.platform != "win32" and MANIFEST in names:
+                flock(stack.enter_context(open(entry / MANIFEST, "r+b")), exclusive=True)
+            for name in (MANIFEST, *names):  # Windows refuses the first while a session has it open
+                (entry / name).unlink(missing_ok=True)
+    except OSError:
+        return False
+    for folder in sorted({Path(), *(parent for name in names for parent in Path(name).parents)}, reverse=True):
+        with suppress(OSError):  # it holds something of the user's
+            (entry / folder).rmdir()
+    return True
+
+
+def sweep(cache_dir: Path, owner: str, version: object) -> tuple[list[Path], list[Path]]:
+    """Remove dead entries. Returns the superseded ones and the live ones, each the least recently used first."""
+    superseded: list[Path] = []
+    live: list[Path] = []
+    current = {owner: version}  # of any other model, the version that was used last
+    for entry in entries(cache_dir):
+        manifest = read_manifest(entry)
+        if manifest is None:
+            with suppress(OSError), locked(cache_dir / f"{owner_of(entry)}.lock", None) as held:
+                if held and not read_manifest(entry):  # so nobody is building it
+                    discard(entry)
+        elif current.setdefault(owner_of(entry), manifest.version) == manifest.version:
+            live.insert(0, entry)
+        else:
+            superseded.insert(0, entry)
+    return superseded, live
+
+
+def make_room(cache_dir: Path, owner: str, version: object, size: int) -> None:
+    """Live entries stay, since the disk may be full of something else."""
+    for entry in sweep(cache_dir, owner, version)[0]:
+        if shutil.disk_usage(cache_dir).free < 2 * size + 2**16:  # a program can be larger than its model
+            discard(entry)
+
+
+def require_room(folder: Path, size: int, name_length: int = 25) -> None:
+    """Raise OSError now, rather than after a compile."""
+    folder.mkdir(parents=True, exist_ok=True)
+    trial = folder / f"manifest.{os.urandom(8).hex()}".ljust(name_length, "0")
+    try:
+        trial.touch(exist_ok=False)
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOENT):
+            raise OSError(
+                f"{folder} leaves no room for a program's name in the path limit; use a shorter one"
+            ) from None
+        raise
+    trial.unlink()
+    if shutil.disk_usage(folder).free < size + 2**16:
+        raise OSError(f"No space left in {folder}")
+
+
+def prune(stored: Path, manifest: Manifest, request: Request) -> None:
+    """Apply the bounds, once something has been stored."""
+    superseded, live = sweep(stored.parent, owner_of(stored), manifest.version)
+    versions, setups = ([e for e in group if owner_of(e) == owner_of(stored)] for group in (superseded, live))
+    for entry in versions[:-KEEP_SUPERSEDED]:
+        discard(entry)
+    if request.max_bytes is None:
+        for entry in setups[:-KEEP_SETUPS]:
+            request.log(logging.WARNING, f"Over {KEEP_SETUPS} setups share this cache, so {entry.name} goes")
+            discard(entry)
+        return
+    sizes = {entry: sum(size for size, _ in our_files(entry).values()) for entry in superseded + live}
+    excess = sum(sizes.values()) - request.max_bytes
+    for entry, size in sizes.items():
+        if excess > 0 and discard(entry):
+            excess -= size
+    if excess > 0:
+        request.log(logging.WARNING, f"The cache is {excess} bytes over max_bytes, since what is left is in use")
+
+
+# --- New shapes ---
+
+
+class ShapeStore:
+    """The programs that the provider loads and writes during run(), in an entry with open dimensions.
+
+    Their names tell nothing, so a shape's programs are the files that appear while it runs under the entry's lock.
+    """
+
+    def __init__(self, entry: Path, manifest: Manifest, request: Request, size: int, writable: bool) -> None:
+        self.entry, self.manifest, self.request, self.size, self.writable = entry, manifest, request, size, writable
+        self.record = self.read_record()
+        self.digests: dict[str, tuple[tuple[int, ...], str]] = {}  # program -> its stamp when it was hashed, digest
+        self.whole_graph = False  # with nodes on the CPU, the data can decide which program a run loads
+        self.warned = False
+        if not (entry / RECORD).exists():  # release 1.0 kept no record
+            with self.lock():
+                self.repair()
+                self.save()
+
+    def lock(self) -> contextlib.AbstractContextManager[object]:
+        if not self.writable:
+            return contextlib.nullcontext()
+        self.entry.mkdir(parents=True, exist_ok=True)  # someone may have cleared the cache
+        return compile_lock(self.entry / ENTRY_LOCK, self.request)
+
+    def read_record(self) -> Record:
+        """A damaged record vouches for no program."""
+        return read_sealed(self.entry / RECORD, Record) or Record(compiling=(self.entry / RECORD).exists())
+
+    def save(self) -> None:
+        if self.writable:
+            write_sealed(self.entry / RECORD, self.record)
+
+    def stamps(self) -> dict[str, tuple[int, ...]]:
+        names = [file.name for file in self.entry.glob("*.mxr") if file.name not in self.manifest.files]
+        return {name: stamp(self.entry / name) for name in names}
+
+    def digest(self, name: str) -> str | None:
+        now = stamp(self.entry / name)
+        if now and now != self.digests.get(name, [None])[0]:
+            self.digests[name] = now, digest(self.entry / name)
+        return self.digests[name][1] if now else None
+
+    def checked_programs(self, shape: str) -> list[str] | None:
+        """The programs that this shape may load, if it is stored and they are all intact."""
+        if shape not in self.record.shapes:
+            return None
+        names = self.record.shapes[shape] or [*self.record.programs, *filter(PROGRAM_NAME.fullmatch, self.stamps())]
+        return names if all(self.digest(name) == self.record.programs.get(name, "") for name in names) else None
+
+    def repair(self) -> None:
+        """Check every program, since a new shape may load any. Take in those that release 1.0 wrote."""
+        self.record = record = self.read_record()
+        for name in sorted({*record.programs, *filter(PROGRAM_NAME.fullmatch, self.stamps())}):
+            found = self.digest(name)
+            if found and name not in record.programs and not record.compiling:
+                record.programs[name] = found
+            elif found != record.programs.get(name, ""):
+                self.request.log(logging.WARNING, f"{self.entry / name} is missing, damaged or half written")
+                (self.entry / name).unlink(missing_ok=True)
+                record.programs.pop(name, None)
+                record.shapes = {shape: names for shape, names in record.shapes.items() if names and name not in names}
+        record.compiling = False
+
+    def run(self, shapes: Shapes | None, call: Callable[[], T]) -> T:
+        """Make a call on input shapes other than the last ones. Raises OSError where the cache cannot serve it."""
+        shape = "" if shapes is None else ", ".join(f"{name} {list(shapes[name])}" for name in sorted(shapes))
+        names = self.checked_programs(shape)
+        if names is None:
+            self.record = self.read_record()  # another process may have stored it
+            names = self.checked_programs(shape)
+        if names is None:
+            return self.run_new(shape, call)
+        result = call()
+        for name in names:
+            if stamp(self.entry / name) != self.digests[name][0]:
+                self.accept_recompile(name)
+        return result
+
+    def run_new(self, shape: str, call: Callable[[], T]) -> T:
+        if self.request.only_if_cached:
+            raise NotCached(f"{self.request.model} has no intact program for the inputs {shape}.")
+        with self.lock():
+            self.repair()
+            is_new = shape not in self.record.shapes  # whoever held the lock may have stored it
+            if is_new and shape:
+                self.announce(shape)
+            if is_new and self.writable:
+                make_room(self.entry.parent, owner_of(self.entry), self.manifest.version, self.size)
+                require_room(self.entry, self.size)
+            before, self.record.compiling = self.stamps(), True
+            self.save()
+            try:
+                result = call()
+            finally:
+                written = [name for name, now in self.stamps().items() if now != before.get(name)]
+                self.record.programs |= {name: self.digest(name) or "" for name in written}
+                self.record.compiling = False
+                self.save()
+            if is_new and shape and self.writable:
+                self.record.shapes[shape] = written if written and self.whole_graph else None
+                self.save()
+        if written:
+            prune(self.entry, self.manifest, self.request)
+        return result
+
+    def announce(self, shape: str) -> None:
+        own = {name for names in self.record.shapes.values() for name in names or ()}
+        unless = ", unless a stored program fits" if self.record.programs.keys() - own else ""
+        self.request.log(logging.INFO, f"miss: compiling for the inputs {shape}{unless}")
+        if len(self.record.programs) >= MANY_SHAPES and not self.warned:
+            self.warned = True
+            advice = "Each input shape costs a compile and a file: pad the inputs to a few sizes"
+            self.request.log(logging.WARNING, f"{len(self.record.programs)} programs are stored already. {advice}")
+
+    def accept_recompile(self, name: str) -> None:
+        self.request.log(logging.INFO, f"miss: {REFUSED}")
+        with self.lock():
+            self.record = self.read_record()
+            alone = self.record.programs.get(name) == self.digests[name][1]  # or two may have written it at once
+            self.record.programs[name] = (alone and self.digest(name)) or "written twice"
+            self.save()
+
+
+REFUSED = "the provider refused the stored program, as it does after an update of MIGraphX, and compiled again"
+
+
+class Guard:
+    """One run at a time, since the provider holds one program; and no new shape unchecked."""
+
+    def __init__(self, request: Request, store: ShapeStore | None, open_spare: Callable[[], Session]) -> None:
+        self.request, self.store, self.open_spare = request, store, open_spare
+        self.lock = threading.Lock()
+        self.loaded: Shapes | None = None  # the shapes of the program in the provider's memory
+        self.spare: Session | None = None  # an uncached session, for what the cache cannot serve
+        self.spared: list[Shapes | None] = []
+        self.retired = False
+
+    def run(self, method: Any, shapes: Shapes | None, *arguments: Any) -> Any:
+        with self.lock:
+            if self.store is None or (shapes is not None and shapes == self.loaded):
+                return method(*arguments)
+            if not self.retired and shapes not in self.spared:
+                self.loaded = None
+                try:
+                    result = self.store.run(shapes, partial(method, *arguments))
+                except Exception as error:
+                    self.give_up(shapes, error)
+                else:
+                    self.loaded = shapes
+                    return result
+            if method.__name__ == "run_with_iobinding":  # a binding belongs to one session
+                raise UserError(f"The cache cannot serve these inputs. Mend {self.store.entry}, or use run().")
+            self.spare = self.spare or self.open_spare()
+            return getattr(self.spare, method.__name__)(*arguments)
+
+    def give_up(self, shapes: Shapes | None, error: Exception) -> None:
+        # After a failed save, the provider would run its new program on the previous shape.
+        self.retired = "Failed to call function" in str(error)
+        if not (self.retired or isinstance(error, OSError)):
+            raise error
+        if self.request.only_if_cached:
+            raise NotCached(f"The cache cannot serve {self.request.model}: {advise(error)}") from error
+        self.request.log(logging.WARNING, f"Not cached: {advise(error)}")
+        self.spared.append(shapes)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if isinstance(value, np.ndarray):
+        return tuple(value.shape)
+    if isinstance(value, ort.OrtValue):
+        return tuple(value.shape()) if value.is_tensor() else ()
+    return np.asarray(value, object).shape
+
+
+class ShapedBinding(ort.IOBinding):  # type: ignore[misc]
+    """An I/O binding that remembers its inputs' shapes, which onnxruntime's does not tell."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.shapes: Shapes = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        super().bind_cpu_input(name, arr_on_cpu)
+        self.shapes = self.shapes | {name: shape_of(arr_on_cpu)}
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        super().bind_ortvalue_input(name, ortvalue)
+        self.shapes = self.shapes | {name: shape_of(ortvalue)}
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Any, buffer_ptr: int
+    ) -> None:
+        super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
+        self.shapes = self.shapes | {name: tuple(map(int, shape))}
+
+    def clear_binding_inputs(self) -> None:
+        super().clear_binding_inputs()
+        self.shapes = {}
+
+
+class GuardedSession(Session):  # type: ignore[misc]
+    """Every way of running a session, through its guard."""
+
+    _guard: Guard
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        shapes = {name: shape_of(value) for name, value in input_feed.items()}
+        return self._guard.run(super().run, shapes, output_names, input_feed, run_options)
+
+    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
+        shapes = {name: shape_of(value) for name, value in input_dict_ort_values.items()}
+        return self._guard.run(super().run_with_ort_values, shapes, output_names, input_dict_ort_values, run_options)
+
+    def io_binding(self) -> ShapedBinding:
+        return ShapedBinding(self)
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> Any:
+        return self._guard.run(super().run_with_iobinding, getattr(iobinding, "shapes", None), iobinding, run_options)
+
+    def run_with_ortvaluevector(self, *arguments: Any) -> Any:
+        return self._guard.run(super().run_with_ortvaluevector, None, *arguments)
+
+    def run_async(
+        self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+    ) -> None:
+        def work() -> None:
+            try:
+                outputs, error = self.run(output_names, input_feed, run_options), ""
+            except Exception as failure:
+                outputs, error = [], str(failure)
+            callback(outputs, user_data, error)
+
+        threading.Thread(target=work).start()
+
+
+def guarded(session: Session, guard: Guard) -> Session:
+    """The modes' functions make a plain session, so it changes its class afterwards."""
+    session.__class__ = type("InferenceSession", (GuardedSession, type(session)), {})
+    session._guard = guard
+    return session
+
+
+# --- Finding or building the entry ---
+
+
+def open_in(entry: Path | None, mode: str | None, setup: Setup, model: Path, dims: dict[str, int]) -> Session:
+    """Start a session whose only cache is the entry, if there is one."""
+    with cache_variables_hidden(setup.traits):
+        return start_session(setup, model, dims, mode, provider_path(entry, setup.traits) if entry else "")
+
+
+def provider_path(folder: Path, traits: Traits) -> str:
+    """A name for the folder that reaches the provider intact. Only MIGraphX on Windows is particular."""
+    if sys.platform != "win32" or not traits.cache_option:
+        return str(folder)
+    name = short_path(folder)
+    if not name.isascii():  # 8.3 names can be turned off
+        name = os.path.relpath(folder)
+    if not name.isascii():
+        raise Uncacheable(f"the provider cannot open {folder}; choose a cache folder with an ASCII path")
+    return name
+
+
+def require_allocator(session: Session) -> None:
+    """Releases before 2610 serve only the GPU that they list first, which a reboot can change. Find out by binding."""
+    for spec in session.get_inputs():
+        try:
+            session.io_binding().bind_cpu_input(spec.name, np.zeros(1, np.float32))
+        except Exception as error:
+            if "Failed to find allocator" in str(error):
+                raise
+
+
+class Attempt:
+    """One try at opening a model from the cache. It holds only if the watched files hold still."""
+
+    def __init__(self, request: Request, setup: Setup, watch: Watch) -> None:
+        self.request, self.setup, self.watch = request, setup, watch
+        self.model = Path(os.path.realpath(request.model.parent), request.model.name)  # a link may be flipped later
+        watch.add(self.model)
+        check_model_file(self.model)
+        if not setup.traits.safe:
+            raise Uncacheable(f"the provider {setup.traits.name} has no cache")
+        if setup.cache_bypass():
+            raise Uncacheable(f"the option {setup.cache_bypass()} turns the cache off")
+        self.keys = cache_keys(setup, self.model, request.dims, watch)
+        self.owner = f"mxr-{fingerprint(os.path.normcase(os.path.normpath(request.model)))[:8]}"
+        self.rejected: dict[Path, str] = {}  # entries for these keys that would not open, and why
+
+    def data_digests(self, names: Iterable[str]) -> dict[str, str]:
+        files = {name: self.model.parent / name for name in names}
+        if files and self.setup.data_folder:
+            raise Uncacheable(f"{DATA_FOLDER} is set; keep the weights beside the model")
+        return {name: self.watch.digest(file) for name, file in files.items() if os.path.isfile(file)}
+
+    def read_model(self) -> Model:
+        model = read_source_model(self.model, self.setup.data_folder)
+        check_dims(model, self.request.dims)
+        if self.setup.mixes_branches(model):
+            raise Uncacheable(self.setup.mixes_branches(model))
+        return model
+
+    def find(self) -> Opened | None:
+        """A session from the first intact entry for this model and setup."""
+        found = [e for key in self.keys for e in entries(self.request.cache_dir, f"mxr-*-{fingerprint(key)[:16]}")]
+        for entry in sorted(found, key=lambda entry: not can_write(entry / MANIFEST)):  # our own before another user's
+            try:
+                manifest = read_manifest(entry)
+                if not manifest:
+                    raise ValueError("its manifest is missing or fails its checksum")
+                if manifest.key in self.keys and self.data_digests(manifest.data) == manifest.data:
+                    return self.load(entry, manifest, built=False)
+            except (UserError, Uncacheable):
+                raise
+            except Exception as error:
+                self.watch.require_still()
+                self.rejected[entry] = f"{entry.name} is damaged, half written or will not load: {error}"
+        return None
+
+    def why_missing(self) -> str:
+        if self.rejected:
+            return next(iter(self.rejected.values()))
+        last = next(filter(None, map(read_manifest, entries(self.request.cache_dir, self.owner))), None)
+        if last is None:
+            return "no entry for this model yet"
+        changed = [part for part, value in self.keys[0].items() if value != last.key.get(part)]
+        return f"changed: {', '.join(changed) or 'external data'}"
+
+    def build(self) -> Opened:
+        cache_dir, model = self.request.cache_dir, self.read_model()
+        manifest = Manifest(self.keys[0], self.data_digests(model.data), {}, open=False)
+        make_room(cache_dir, self.owner, manifest.version, model.size)
+        require_room(cache_dir, 0)
+        with compile_lock(cache_dir / f"{self.owner}.lock", self.request):
+            self.watch.require_still()
+            opened = self.find()  # whoever held the lock may have built it
+            if opened:
+                return opened
+            entry = cache_dir / f"{self.owner}-{fingerprint(manifest.key)[:16]}-{os.urandom(4).hex()}"
+            try:
+                require_room(entry, model.size, LONGEST_PROGRAM_NAME if self.setup.traits.cache_option else 0)
+                self.request.log(logging.INFO, f"miss: {self.why_missing()}")
+                manifest = self.compile(model, entry, manifest)
+                opened = self.load(entry, manifest, built=True)
+            except BaseException:
+                discard(entry)
+                raise
+            for other in filter(read_manifest, self.rejected):  # only now: the fault may have been the GPU's
+                discard(other)
+        with suppress(OSError):
+            prune(entry, manifest, self.request)
+        return opened
+
+    def compile(self, model: Model, entry: Path, manifest: Manifest) -> Manifest:
+        traits = self.setup.traits
+        assert traits.safe
+        placed = placement(open_in(entry, traits.safe, self.setup, self.model, self.request.dims), traits)
+        programs = matching(list_files(entry), MODES[traits.safe].program)
+        pads = any(map(PADDING_SETTING.search, self.setup.options | program_variables()))
+        is_open = bool(traits.cache_option and (len(programs) < placed.partitions or pads))
+        if not programs and not is_open:
+            raise Uncacheable("the provider wrote no program")
+        if is_open:  # a compile at run time reads external weights again, and by then the user's may be new ones
+            copies = [self.model.name, *model.data] if model.data else []
+            write_sealed(entry / RECORD, Record(copies=[f"source/{name}" for name in copies]))
+            copy_files(copies, self.model.parent, entry / "source")
+        self.watch.require_still()
+        files = {name: digest(entry / name) for name in list_files(entry) if name != RECORD}
+        manifest = replace(manifest, files=files, open=is_open)
+        write_sealed(entry / MANIFEST, manifest)
+        return manifest
+
+    def load(self, entry: Path, manifest: Manifest, built: bool) -> Opened:
+        """Check an entry and open it. It is safe from discard() for as long as the session lives."""
+        if self.setup.switched_on("cpu_control_flow") and not (entry / RECORD).exists():
+            self.read_model()  # release 1.0 did not look at the branches; a record shows that we have
+            with suppress(OSError):
+                write_sealed(entry / RECORD, Record())
+        with ExitStack() as stack:
+            hold = stack.enter_context(open(entry / MANIFEST, "rb"))
+            with suppress(OSError):
+                flock(hold, exclusive=False)
+            before = self.verify(entry, manifest)
+            if manifest.open and not can_write(entry / MANIFEST) and not self.request.only_if_cached:
+                with suppress(OSError):
+                    return self.load(self.copy_of(entry), manifest, built)
+            model = entry / "source" / self.model.name if manifest.open and manifest.data else self.model
+            store = self.shape_store(entry, manifest) if manifest.open else None
+            writable = store.writable if store else can_write(entry / MANIFEST)
+            setup = self.setup  # where the provider cannot save, it would compile and then raise
+            if not writable:
+                setup = replace(setup, options=setup.options | setup.traits.read_only)
+            mode = "epcontext" if "model_ctx.onnx" in manifest.files else setup.traits.safe
+            session = open_in(entry, mode, setup, model, self.request.dims)
+            self.watch.require_still()
+            if setup.provider.doubtful and setup.traits == AMDGPU_EP:
+                require_allocator(session)
+            refused = self.fixed_files(entry, manifest) != before
+            if refused:
+                self.accept_recompile(entry, manifest)
+            if store:
+                session = self.guard(session, store)
+            weakref.finalize(session, stack.pop_all().close)
+        with suppress(OSError):
+            os.utime(entry)  # for the sweep
+        if not (built or refused):
+            self.request.log(
+                logging.INFO, describe_hit(entry, store, blind=not writable and bool(setup.traits.read_only))
+            )
+        return Opened(session, hit=not (built or refused))
+
+    def fixed_files(self, entry: Path, manifest: Manifest) -> Files:
+        """Those that the manifest lists, and any other that the provider might load at once."""
+        files = list_files(entry)
+        others = () if manifest.open else matching(files, "*.mxr")
+        return {name: facts for name, facts in files.items() if name in manifest.files or name in others}
+
+    def verify(self, entry: Path, manifest: Manifest) -> Files:
+        if not (entry / MANIFEST).exists():
+            raise ValueError("it has just been pruned")
+        files = self.fixed_files(entry, manifest)
+        for name in files.keys() | manifest.files.keys():
+            if digest(entry / name) != manifest.files.get(name):
+                raise ValueError(f"{name} fails its checksum")
+        return files
+
+    def accept_recompile(self, entry: Path, manifest: Manifest) -> None:
+        """The provider has replaced a program in place. Its new one is of this model, so list that."""
+        self.request.log(logging.INFO, f"miss: {REFUSED}")
+        with suppress(OSError), compile_lock(entry / ENTRY_LOCK, self.request):
+            files = {name: digest(entry / name) for name in self.fixed_files(entry, manifest)}
+            alone = read_manifest(entry) == manifest  # or two processes may have written the program at once
+            (entry / MANIFEST).write_text(sealed(replace(manifest, files=files)) if alone else "", "ascii")
+
+    def copy_of(self, entry: Path) -> Path:
+        """Another user's entry cannot take our new shapes, but a copy of it can, if the cache is writable."""
+        files, copy = our_files(entry), entry.with_name(entry.name[:-8] + os.urandom(4).hex())
+        require_room(entry.parent, sum(size for size, _ in files.values()))
+        copy_files([*(files.keys() - {MANIFEST, ENTRY_LOCK}), MANIFEST], entry, copy)  # half a copy is a dead entry
+        return copy
+
+    def shape_store(self, entry: Path, manifest: Manifest) -> ShapeStore:
+        size = sum((self.model.parent / name).stat().st_size for name in (self.model.name, *manifest.data))
+        try:
+            if shutil.disk_usage(entry).free < size + 2**16:
+                make_room(entry.parent, owner_of(entry), manifest.version, size)
+            require_room(entry, size, LONGEST_PROGRAM_NAME)
+            store = ShapeStore(entry, manifest, self.request, size, writable=True)
+        except OSError as error:
+            self.request.log(logging.WARNING, f"New input shapes will not be cached: {error}")
+            store = ShapeStore(entry, manifest, self.request, size, writable=False)
+        if self.request.only_if_cached and not store.record.programs:
+            raise NotCached(f"{self.request.model} has no program stored for any input shape yet.")
+        return store
+
+    def guard(self, session: Session, store: ShapeStore) -> Session:
+        store.whole_graph = not placement(session, self.setup.traits).on_cpu
+        if self.setup.traits.confuses_shapes and (has_open_dims(session) or not store.whole_graph):
+            raise Uncacheable("with open dimensions, this provider's cache confuses shapes. Pin them all with --dim.")
+        return guarded(session, Guard(self.request, store, self.open_spare))
+
+    def open_spare(self) -> Session:
+        session = open_in(None, None, self.setup, self.model, self.request.dims)
+        self.watch.require_still()
+        return session
+
+
+def describe_hit(entry: Path, store: ShapeStore | None, blind: bool) -> str:
+    if store and not store.record.programs:
+        return "miss: no input shape is stored yet, so the first run compiles"
+    shapes = f", with {len(store.record.programs)} program(s) for the shapes run so far" if store else ""
+    caveat = " (read-only: if an updated MIGraphX refused its program, that compile would not show)" if blind else ""
+    return f"hit: {entry}{shapes}{caveat}"
+
+
+def open_cached(request: Request, setup: Setup, build: bool = True) -> Opened:
+    """Load or build the entry, and start again if the model changes meanwhile."""
+    for _ in range(3):
+        watch = Watch()
+        try:
+            attempt = Attempt(request, setup, watch)
+            opened = attempt.find()
+            if opened or (build and not request.only_if_cached):
+                return opened or attempt.build()
+            raise NotCached(f"{request.model} is not cached: {attempt.why_missing()}.")
+        except Exception:
+            if not watch.moved():
+                raise
+    raise Uncacheable("the model changed while it was being opened, three times over")
+
+
+def open_somehow(request: Request, setup: Setup) -> Opened:
+    """From the cache, or else without it."""
+    try:
+        return open_cached(request, setup)
+    except UserError:
+        raise
+    except Exception as error:  # the provider's errors have no common base
+        why = advise(error)
+    check_dims(read_source_model(request.model, setup.data_folder), request.dims)
+    if request.only_if_cached:
+        raise NotCached(f"{request.model} is not cached: {why}")
+    request.log(logging.WARNING, f"Not cached: {why}")
+    reopen = partial(open_in, None, None, setup, request.model, request.dims)
+    try:
+        session = reopen()
+    except Exception as error:
+        raise UserError(f"{request.model} cannot be opened, even with no cache: {advise(error)}") from error
+    if setup.traits.cache_option and has_open_dims(session):
+        session = guarded(session, Guard(request, None, reopen))
+    return Opened(session, hit=False, why_uncached=why)
+
+
+# --- The way in ---
+
+
+def open_stored(request: Request, wish: Wish, setup_for: Callable[[Provider], Setup]) -> tuple[Setup, Opened] | None:
+    """An entry shows which of AMD's libraries and GPUs worked, so a hit needs no trial."""
+    plugins = [plugin for plugin in find_plugins(wish)[0] if plugin.traits.name == "amdgpu"]
+    manifests = filter(None, map(read_manifest, entries(request.cache_dir) if plugins else ()))
+    stored = {manifest.key.get("provider") for manifest in manifests}
+
+    def list_if_stored(plugin: Provider) -> list[Provider]:
+        """Register no library in vain: with two of AMD's in a process, device tensors fail."""
+        return list_gpus(plugin) if plugin.wheel or stored.intersection(provider_parts(plugin)) else []
+
+    for gpu in Search(wish.device, list_if_stored).candidates(plugins):
+        with suppress(Exception):  # whatever is wrong comes up again on the way to a compile
+            return setup_for(gpu), open_cached(request, setup_for(gpu), build=False)
+    return None
+
+
+def choose_provider(wish: Wish, options: Options, compiles: bool) -> Provider:
+    """The command's choice, with no more child processes than it needs."""
+    # In a frozen or embedded application, sys.executable would launch the application again.
+    alone = getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python")
+
+    def lister(plugin: Provider) -> list[Provider]:
+        if alone or wish.device == 0 or plugin.traits.name != "amdgpu":
+            return list_gpus(plugin)
+        with temporary_folder() as scratch:  # amdgpu-ep is likely to fail here, so keep it out of this process
+            return list_in_child(Children(scratch, child_environment(), TRIAL_SECONDS), plugin)
+
+    def prove(gpu: Provider) -> None:
+        if not (gpu.doubtful and compiles):
+            return
+        with temporary_folder() as scratch:
+            if not alone:
+                return prove_in_child(Children(scratch, child_environment(), TRIAL_SECONDS), options, gpu)
+            if gpu.traits == AMDGPU_EP and gpu.adapter:
+                raise UserError("amdgpu-ep can abort the process on this adapter, and no child process can try it")
+            try:
+                trial_of(gpu, options, scratch)()
+            except Exception as error:
+                raise UserError(str(error)) from error
+
+    return find_provider(wish, lister, prove)
+
+
+def path_argument(keyword: str, value: Any) -> Path:
+    with suppress(TypeError):
+        if isinstance(os.fspath(value), str) and "\0" not in os.fspath(value):
+            return absolute(value)
+    raise UserError(f"`{keyword}` must be a path, as a str or a Path, not {type(value).__name__}.")
+
+
+def count_argument(keyword: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+        raise UserError(f"`{keyword}` cannot be {value!r}. Give a whole number, 0 or more.")
+    return int(value)
+
+
+def word_argument(keyword: str, value: object, words: Iterable[str]) -> str:
+    if str(value).strip().lower() not in words:
+        raise UserError(f"`{keyword}` must be one of {', '.join(words)}, not {value!r}.")
+    return str(value).strip().lower()
+
+
+def mapping_argument(keyword: str, value: Any) -> dict[str, Any]:
+    with suppress(TypeError, ValueError):
+        mapping = dict(value or {})
+        if all(isinstance(name, str) for name in mapping):
+            return mapping
+    raise UserError(f"`{keyword}` must be a dict with names as its keys, not {value!r}.")
+
+
+def settings_argument(value: object) -> dict[str, Any]:
+    settings = mapping_argument("settings", value)
+    for name, setting in settings.items():
+        if name not in HARMLESS_SETTINGS:
+            raise UserError(f"`settings` cannot hold '{name}'. It takes only {', '.join(HARMLESS_SETTINGS)}.")
+        try:
+            setattr(ort.SessionOptions(), name, setting)
+        except TypeError:
+            raise UserError(f"`settings` cannot set {name} to {setting!r}: that is the wrong type.") from None
+    return settings
+
+
+def report_surprises(request: Request, setup: Setup, session: Session) -> None:
+    """Warn of all that runs elsewhere, or otherwise, than the caller would think."""
+    provider, placed = setup.provider, placement(session, setup.traits)
+    for failure in provider.passed_over:
+        request.log(logging.WARNING, f"Passed over {failure} Using {provider.library}")
+    if provider.substitute:
+        request.log(
+            logging.WARNING, f"Running on device {provider.index}, {provider.device}: device 0 failed its trial"
+        )
+    for name in setup.options.keys() & HARMLESS_SETTINGS:
+        request.log(logging.WARNING, f"{name} is no provider option: move it from `options` to `settings`")
+    if placed.all_on_cpu:
+        cure = "Some need every dimension given in `dims`"
+        request.log(logging.WARNING, f"Running on the CPU: the provider took no node. {cure}. {placed}")
+    elif placed.on_cpu:
+        request.log(logging.WARNING, f"Running partly on the CPU: {placed}")
 
 
 def cached_session(
@@ -564,334 +2347,61 @@ def cached_session(
     options: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
     optimization: str = "all",
+    settings: Mapping[str, object] | None = None,
+    max_bytes: int | None = None,
+    only_if_cached: bool = False,
 ) -> Session:
     """Open `model`, compiling it only if `cache_dir` has no intact program for exactly this model and setup.
 
-    The keywords mean what the flags mean; a dimension that is not in `dims` stays open. If the cache cannot be
-    used, the session is an uncached one. The logger "mxr_cache_example" reports hits and misses as INFO, and an
-    uncached session or a move to the CPU as WARNING. Raises UserError for a bad model or argument.
+    `settings` holds attributes of SessionOptions that cannot shape the program, such as threads. `max_bytes` bounds
+    all our entries in the folder. `only_if_cached` raises NotCached rather than compile, here or from run(). The
+    other keywords mean what the flags mean; a dimension that is not in `dims` stays open.
+
+    If the cache cannot be used, the session is an uncached one. The logger "mxr_cache_example" reports hits and
+    misses as INFO, and an uncached session or a move to the CPU as WARNING. Raises UserError for a bad model or
+    argument, or an installed plugin that cannot work.
     """
-    path, sizes = absolute(model), dict(dims or {})
-    setup = make_setup(find_provider(provider, ep_library, device), options or {}, optimization)
-    kind = setup.provider.kind
-    if setup.provider.fallback_reason:
-        log.warning("Running on the CPU: %s", setup.provider.fallback_reason)
+    request = Request(
+        path_argument("model", model),
+        path_argument("cache_dir", cache_dir),
+        {name: count_argument(f"dims[{name!r}]", size) for name, size in mapping_argument("dims", dims).items()},
+        None if max_bytes is None else count_argument("max_bytes", max_bytes),
+        bool(only_if_cached),
+    )
+    library = None if ep_library is None else path_argument("ep_library", ep_library)
+    wish = Wish(word_argument("provider", provider, PROVIDERS), library, count_argument("device", device))
+    given = {key: str(value) for key, value in mapping_argument("options", options).items()}
+    level, attributes = word_argument("optimization", optimization, LEVELS), settings_argument(settings)
+
+    def setup_for(chosen: Provider) -> Setup:
+        return replace(make_setup(chosen, given, level), settings=attributes)
+
     try:
-        session = load_or_build(setup, path, sizes, absolute(cache_dir))
-    except UserError:
+        found = open_stored(request, wish, setup_for)
+        if not found:
+            setup = setup_for(choose_provider(wish, given, compiles=not only_if_cached))
+            if setup.provider.fallback_reason:
+                request.log(logging.WARNING, f"Running on the CPU: {setup.provider.fallback_reason}")
+            found = setup, open_somehow(request, setup)
+    except UserError as error:
+        error.args = (in_keywords(str(error)),)
         raise
-    except Exception as error:  # the provider's errors have no common base
-        log.warning("Not cached: %s", advise(str(error)))
-        try:
-            session = open_in(None, setup, path, sizes)
-        except Exception as fault:
-            raise UserError(f"{path} cannot be opened, even with no cache: {advise(str(fault))}") from fault
-    if kind != CPU and placement(session, kind).all_on_cpu:
-        log.warning("Running on the CPU: the provider took no node. Some need every dimension given in `dims`.")
-    return session
+    setup, opened = found
+    report_surprises(request, setup, opened.session)
+    return opened.session
 
 
-def load_or_build(setup: Setup, path: Path, dims: dict[str, int], cache_dir: Path) -> Session:
-    check_model_file(path)
-    if not setup.provider.kind.safe:
-        raise ValueError(f"the provider {setup.provider.kind.name} has no cache")
-    if bypass := cache_bypass(setup.options):
-        raise ValueError(f"the option {bypass} turns the cache off")
-    key, owner = cache_key(setup, path, dims), f"mxr-{fingerprint(os.path.normcase(os.path.normpath(path)))[:8]}"
-    if session := load_hit(setup, path, dims, cache_dir, key)[0]:
-        return session
+# ==================================================================================================
+# 7. What to run: ResNet-50, and inputs that are generated or given
+# ==================================================================================================
 
-    from filelock import FileLock
-
-    model = read_source_model(path)
-    check_dims(model, dims)
-    require_room(cache_dir, model.size)
-    with FileLock(cache_dir / f"{owner}.lock", mode=0o666):  # the system frees it if this process is killed
-        session, rejected = load_hit(setup, path, dims, cache_dir, key)  # whoever held the lock may have built it
-        if session:
-            return session
-        log.info("miss: %s", next(iter(rejected.values()), None) or what_changed(key, entries(cache_dir, owner)))
-        for entry in entries(cache_dir, owner):
-            if not read_manifest(entry):  # what a killed process left
-                discard(entry)
-        entry = cache_dir / f"{owner}-{fingerprint(key)[:16]}-{os.urandom(4).hex()}"
-        entry.mkdir()
-        try:
-            manifest = build_entry(setup, model, dims, entry, key)
-            session = load_entry(setup, path, dims, entry, manifest)
-        except BaseException:
-            discard(entry)
-            raise
-        for entry in rejected.keys() & entries(cache_dir, owner):  # only now: the fault may have been the GPU's
-            discard(entry)
-        prune(entries(cache_dir, owner), manifest)
-        return session
-
-
-def cache_key(setup: Setup, model: Path, dims: Mapping[str, int]) -> dict[str, str]:
-    """All that changes the program, except external data: the manifest lists that, so a hit need not parse."""
-    provider, library = setup.provider, setup.provider.library
-    named = [v for k, v in (setup.options | program_variables()).items() if FILE_SETTING.search(k)]
-    beside = sorted({library, *library.parent.glob("*.dll"), *library.parent.glob("*.so*")}) if library else []
-    parts = {
-        "format": FORMAT,
-        "model": [model.name, digest(model)],
-        "dimensions": sorted((name, str(size)) for name, size in dims.items()),
-        "options": [sorted(setup.options.items()), [digest(Path(name)) for name in named if os.path.isfile(name)]],
-        "optimization level": setup.optimization,
-        "environment": program_variables(),
-        "provider": [provider.kind.name, [digest(p) for p in beside if p == library or "-backend." in p.name]],
-        "provider's libraries": [(p.name, p.stat().st_size) for p in beside if p.is_file()],
-        "device": [provider.index, provider.device, processor(), sys.platform],
-        "onnxruntime": [ort.__version__, ort.get_build_info()],
-    }
-    return {name: fingerprint(part) for name, part in parts.items()}
-
-
-def load_hit(
-    setup: Setup, model: Path, dims: dict[str, int], cache_dir: Path, key: dict[str, str]
-) -> tuple[Session | None, dict[Path, str]]:
-    """A session from the first intact entry for this key, and the entries that were turned down on the way."""
-    rejected = {}
-    data_digest = cache(lambda name: (model.parent / name).is_file() and digest(model.parent / name))
-    for entry in entries(cache_dir, f"mxr-*-{fingerprint(key)[:16]}"):
-        try:
-            if not (manifest := read_manifest(entry)):
-                raise ValueError("its manifest is missing or fails its checksum")
-            if manifest.key != key or any(data_digest(name) != known for name, known in manifest.data.items()):
-                continue
-            session = load_entry(setup, model, dims, entry, manifest)
-        except Exception as error:
-            rejected[entry] = f"{entry.name} is damaged, half written or will not load: {error}"
-            continue
-        with suppress(OSError):
-            os.utime(entry)  # for prune()
-        added = len(matching(list_files(entry).keys() - manifest.files, "*.mxr"))
-        log.info("hit: %s%s", entry, f", with {added} unchecksummed program(s) for shapes run so far" * manifest.open)
-        return session, rejected
-    return None, rejected
-
-
-def load_entry(setup: Setup, model: Path, dims: dict[str, int], entry: Path, manifest: Manifest) -> Session:
-    """Check an entry and open it. It is safe from discard() for as long as the session lives."""
-    with ExitStack() as stack:
-        hold = stack.enter_context(open(entry / "manifest", "rb"))
-        with suppress(OSError):
-            flock(hold, exclusive=False)
-        if "manifest" not in (before := list_files(entry)):
-            raise ValueError("it has just been pruned")
-        for name in manifest.files.keys() | (set() if manifest.open else set(matching(before, "*.mxr"))):
-            if digest(entry / name) != manifest.files.get(name):
-                raise ValueError(f"{name} fails its checksum")
-        if manifest.open:
-            model = entry / "source" / model.name if manifest.data else model
-            try:
-                require_room(entry, model.stat().st_size)
-            except OSError as error:  # or a new shape would compile, fail to save, and raise
-                log.warning("New input shapes will not be cached: %s", error)
-                setup = replace(setup, options=setup.options | setup.provider.kind.read_only)
-        session = open_in(entry, setup, model, dims)
-        if manifest.open and fingerprint([model.name, digest(model)]) != manifest.key["model"]:
-            raise ValueError("the model changed while it was being opened")
-        if not manifest.open and list_files(entry) != before:
-            raise ValueError("the provider would not load it, and compiled again")
-        weakref.finalize(session, stack.pop_all().close)
-        return session
-
-
-def build_entry(setup: Setup, model: Model, dims: dict[str, int], entry: Path, key: dict[str, str]) -> Manifest:
-    kind, home = setup.provider.kind, model.path.parent
-    assert kind.safe
-    data = {name: digest(home / name) for name in model.data}
-    placed = placement(open_in(entry, setup, model.path, dims), kind)
-    programs = matching(list_files(entry), MODES[kind.safe].program)
-    pads = any(map(PADDING_SETTING.search, setup.options | program_variables()))
-    is_open = bool(kind.cache_option and (len(programs) < placed.partitions or pads))
-    if not programs and not is_open:
-        raise ValueError("the provider wrote no program")
-    if is_open and data:  # a compile at run time reads the weights again, and by then the user's may be new ones
-        for name in (model.path.name, *data):
-            (entry / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(home / name, entry / "source" / name)
-    if cache_key(setup, model.path, dims) != key or data != {name: digest(home / name) for name in data}:
-        raise ValueError("the model changed while it was being compiled")
-    manifest = Manifest(key, data, {name: digest(entry / name) for name in list_files(entry)}, is_open)
-    (entry / "manifest.new").write_text(json.dumps([fingerprint(asdict(manifest)), asdict(manifest)]), "ascii")
-    (entry / "manifest.new").replace(entry / "manifest")
-    return manifest
-
-
-def open_in(entry: Path | None, setup: Setup, model: Path, dims: dict[str, int]) -> Session:
-    """Start a session whose only cache is the entry, if there is one."""
-    kind = setup.provider.kind
-    mode, folder = (kind.safe, provider_path(entry, kind)) if entry else (None, "")
-    if not kind.cache_variable:
-        return start_session(setup, model, dims, mode, folder)
-    with PROCESS_LOCK:  # MIGraphX reads its variables while a session is created, and they win over the options
-        original = variables(PROGRAM_VARIABLE)
-        try:
-            os.environ.update(program_variables())
-            for name in variables(CACHE_VARIABLE):
-                del os.environ[name]
-            os.unsetenv(kind.cache_variable)  # native code can set it without os.environ knowing
-            return start_session(setup, model, dims, mode, folder)
-        finally:
-            os.environ.update(original)
-
-
-def provider_path(folder: Path, kind: Kind) -> str:
-    """A name for the folder that reaches the provider intact. Only MIGraphX on Windows is particular."""
-    if sys.platform != "win32" or not kind.cache_option:
-        return str(folder)
-    name = narrow(folder) if narrow(folder).isascii() else os.path.relpath(folder)  # 8.3 names can be turned off
-    if not name.isascii():
-        raise ValueError(f"the provider cannot open {folder}; choose a cache folder with an ASCII path")
-    return name
-
-
-def read_manifest(entry: Path) -> Manifest | None:
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        checksum, fields = json.loads((entry / "manifest").read_bytes())
-        if checksum == fingerprint(fields):
-            return Manifest(**fields)
-    return None
-
-
-def entries(cache_dir: Path, prefix: str) -> list[Path]:
-    """Our entries whose names begin so, the most recently used first."""
-    used = {}
-    for entry in cache_dir.glob(f"{prefix}-*"):
-        with suppress(OSError):  # another process may be removing it
-            if re.fullmatch(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}", entry.name) and not entry.is_symlink():
-                used[entry] = entry.stat().st_mtime_ns
-    return sorted(used, key=used.__getitem__, reverse=True)
-
-
-def what_changed(key: dict[str, str], earlier: list[Path]) -> str:
-    last = next(filter(None, map(read_manifest, earlier)), None)
-    if last is None:
-        return "no entry for this model yet"
-    return "changed: " + (", ".join(part for part in key if key[part] != last.key.get(part)) or "external data")
-
-
-def prune(recent_first: list[Path], current: Manifest) -> None:
-    same, superseded = [], []
-    for entry in recent_first:
-        manifest = read_manifest(entry)
-        if manifest and (manifest.key.get("model"), manifest.data) == (current.key["model"], current.data):
-            same.append(entry)
-        else:
-            superseded.append(entry)
-    if same[KEEP_CURRENT:]:
-        log.warning("Over %d setups of one model share this cache, so the least recently used goes.", KEEP_CURRENT)
-    for entry in same[KEEP_CURRENT:] + superseded[KEEP_SUPERSEDED:]:
-        discard(entry)
-
-
-def discard(entry: Path) -> None:
-    """Remove an entry, unless a session is using it. Files that someone else put there stay."""
-    manifest = read_manifest(entry)
-    with suppress(OSError), ExitStack() as stack:
-        if sys.platform != "win32" and (entry / "manifest").exists():
-            flock(stack.enter_context(open(entry / "manifest", "r+b")), exclusive=True)
-        (entry / "manifest").unlink(missing_ok=True)  # Windows refuses this while a session has it open
-        for name in list_files(entry):
-            if (manifest and name in manifest.files) or any(fnmatch(name, ours) for ours in ENTRY_FILES):
-                (entry / name).unlink()
-        for folder, _, _ in os.walk(entry, topdown=False):
-            os.rmdir(folder)
-
-
-def flock(file: IO[bytes], exclusive: bool) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-
-
-def require_room(folder: Path, size: int) -> None:
-    """Raise OSError now, rather than after a compile. os.access() would ignore Windows permissions."""
-    folder.mkdir(parents=True, exist_ok=True)
-    trial = folder / f"manifest.{os.urandom(8).hex()}"
-    trial.touch(exist_ok=False)
-    trial.unlink()
-    if shutil.disk_usage(folder).free < size + 2**16:
-        raise OSError(f"No space left in {folder}")
-
-
-def list_files(folder: Path) -> Files:
-    found = {}
-    for parent, folders, names in os.walk(folder):
-        for path in (Path(parent, name) for name in (*names, *folders)):
-            with suppress(OSError):  # another process may be removing it
-                if path.is_symlink() or not path.is_dir():
-                    found[path.relative_to(folder).as_posix()] = (path.lstat().st_size, path.lstat().st_mtime_ns)
-    return dict(sorted(found.items()))
-
-
-def matching(names: Iterable[str], pattern: str) -> list[str]:
-    return [name for name in names if fnmatch(name, pattern)]
-
-
-def fingerprint(value: object) -> str:
-    import xxhash
-
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def digest(path: Path) -> str:
-    """A checksum of the file's bytes. A large file is streamed in four parts at once."""
-    import xxhash
-
-    block, size = 2**19, path.stat().st_size
-    part = block * max(16, math.ceil(size / block / 4))
-
-    def digest_part(start: int, buffer: memoryview) -> str:
-        state = xxhash.xxh3_128()
-        with open(path, "rb") as file:
-            file.seek(start)
-            for _ in range(part // block):
-                state.update(buffer[: file.readinto(buffer)])
-        return state.hexdigest()
-
-    starts = range(0, size, part)
-    buffers = [memoryview(bytearray(block)) for _ in starts]
-    if size > part:
-        with suppress(RuntimeError), ThreadPoolExecutor(4) as pool:  # pools refuse work once the main thread has ended
-            return fingerprint(list(pool.map(digest_part, starts, buffers)))
-    return fingerprint(list(map(digest_part, starts, buffers)))
-
-
-# ======================================================================================================================
-# 4. The model and its inputs
-# ======================================================================================================================
-
-Array: TypeAlias = "np.ndarray[Any, Any]"
 RESNET_NAME, RESNET_BYTES = "resnet50.onnx", 102_442_452
 RESNET_URL = "{hub}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
 INPUT_LIMIT = 4 * 2**30  # bytes, of all inputs together
-PROTOBUF_LIMIT = 2 * 2**30
-PASS_INDICES_ON = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-# The numpy type of each ONNX element type that has one, by its number.
-DTYPES = dict(enumerate(("f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8", "c8", "c16"), 1))
-
-
-class Input(NamedTuple):
-    name: str
-    dtype: str
-    dims: tuple[int | str | None, ...] | None  # a size, a name or neither; None if even the rank is unknown
-    rows: int  # of the table that it indexes, or 0
-
-
-@dataclass(frozen=True)
-class Model:
-    path: Path
-    inputs: tuple[Input, ...]
-    beyond_numpy: tuple[str, ...]  # the inputs and outputs that numpy cannot hold
-    operators: frozenset[str]
-    data: tuple[str, ...]  # its external-data files
-    size: int  # bytes, with those
+TOO_LARGE = f"The inputs exceed the limit of {INPUT_LIMIT // 2**30} GiB. Use a smaller --dim or --inputs."
+ANY_SIZE = ("?", "-1", "None")  # exporters' words for it: two dimensions of such a name need not be alike
+Arrays = dict[str, Array]
 
 
 def download(url: str, target: Path, size: int, sha256: str, pauses: tuple[float, ...] = (1, 4)) -> None:
@@ -966,198 +2476,53 @@ def build_resnet50(path: Path) -> None:
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
-def check_model_file(path: Path, role: str = "The model") -> None:
-    """Name the usual things that are found in a model's place."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    except OSError as error:
-        raise UserError(f"{role} {path} cannot be read: {error.strerror}. Check the path.") from error
-    if not path.stat().st_size:
-        raise UserError(f"{role} {path} is empty. Download or export it again.")
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{role} {path} is a Git LFS pointer. Run `git lfs pull` to get the file itself.")
-    if head.startswith((b"<!doctype html", b"<html")):
-        raise UserError(f"{role} {path} is an HTML page. Download the raw file instead.")
-
-
-@cache
-def onnx_schema() -> Any:
-    """onnx's protobuf classes alone. `import onnx` can take longer than three warm starts."""
-    package = importlib.util.find_spec("onnx")
-    if not package or not package.origin:
-        raise ModuleNotFoundError(name="onnx")
-    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", Path(package.origin).with_name("onnx_ml_pb2.py"))
-    assert spec and spec.loader
-    schema = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(schema)
-    return schema
-
-
-def parse_without_weights(message: Any, file: IO[bytes], end: int) -> None:
-    """Fill a protobuf message from the file, field by field, and step over the bytes of the graph's weights."""
-
-    def varint() -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= ((byte := file.read(1)[0]) & 127) << shift
-            if byte < 128:
-                break
-        return value
-
-    while (begin := file.tell()) < end:
-        number, wire_type = divmod(varint(), 8)
-        amount = varint() if wire_type in (0, 2) else {1: 8, 5: 4}[wire_type]
-        after = file.tell() + (amount if wire_type else 0)
-        if after > end:
-            raise IndexError
-        name = getattr(message.DESCRIPTOR.fields_by_number.get(number), "name", None)
-        if name in ("graph", "initializer"):
-            parse_without_weights(message.graph if name == "graph" else message.initializer.add(), file, after)
-        elif name not in ("raw_data", "float_data"):
-            file.seek(begin)
-            message.MergeFromString(file.read(after - begin))
-        file.seek(after)
-
-
-def walk(nodes: Iterable[Any]) -> Iterator[Any]:
-    """The nodes, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        yield from walk(inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
-
-
-def read_model(path: Path) -> Model:
-    from google.protobuf.message import DecodeError
-
-    check_model_file(path)
-    proto = onnx_schema().ModelProto()
-    try:
-        with open(path, "rb") as file:
-            parse_without_weights(proto, file, min(path.stat().st_size, PROTOBUF_LIMIT))
-    except (DecodeError, LookupError):
-        proto.Clear()
-    if any(isinstance(value.name, bytes) for value in (*proto.graph.input, *proto.graph.output)):
-        raise UserError(f"The model {path} has an input or output whose name is not UTF-8. Export it again.")
-    if not (proto.graph.output and proto.opset_import):
-        raise UserError(f"The model {path} is cut short, or is not an ONNX file. Download or export it again.")
-    nodes = list(walk(node for body in (proto.graph, *proto.functions) for node in body.node))
-    attributes = [a for node in nodes for a in node.attribute] + [a for f in proto.functions for a in f.attribute_proto]
-    graphs = [proto.graph, *(graph for a in attributes for graph in (a.g, *a.graphs))]
-    sparse = [s for g in graphs for s in g.sparse_initializer]
-    sparse += [s for a in attributes for s in (a.sparse_tensor, *a.sparse_tensors)]
-    tensors = [t for g in graphs for t in g.initializer] + [t for a in attributes for t in (a.t, *a.tensors)]
-    data = external_data(path, tensors + [t for s in sparse for t in (s.values, s.indices)])
-    size = sum((path.parent / name).stat().st_size for name in (path.name, *data))
-    inputs = read_inputs(proto.graph)
-    beyond = [spec.name for spec in inputs if not spec.dtype]
-    beyond += [value.name for value in proto.graph.output if value.type.tensor_type.elem_type not in (0, *DTYPES)]
-    return Model(path, inputs, tuple(beyond), frozenset(node.op_type for node in nodes), data, size)
-
-
-def read_source_model(path: Path) -> Model:
-    model = None if path.suffix.lower() == ".mxr" else read_model(path)
-    if model is None or "EPContext" in model.operators:
-        raise UserError(
-            f"{path} is already compiled. Give the original ONNX file as the model; --check-cache audits a context "
-            "model, or a folder of .mxr files, against it."
-        )
-    return model
-
-
-def external_data(model: Path, tensors: list[Any]) -> tuple[str, ...]:
-    ends: dict[str, int] = {}
-    for tensor in tensors:
-        if tensor.data_location == tensor.EXTERNAL:
-            facts = {entry.key: entry.value for entry in tensor.external_data}
-            end = sum(int(facts[key]) for key in ("offset", "length") if facts.get(key, "").isdecimal())
-            ends[facts.get("location", "")] = max(end, ends.get(facts.get("location", ""), 0))
-    homes = (model.parent.resolve(), model.resolve().parent)  # download caches link a model and its data alike
-    for name, end in ends.items():
-        file = model.parent / name
-        if Path(name).anchor or ".." in Path(name).parts or not any(map(file.resolve().is_relative_to, homes)):
-            raise UserError(f"The external data {name} lies outside the model's folder. Save it beside the model.")
-        if not file.exists():
-            raise UserError(f"The model's external data {file} is missing. Copy it there.")
-        check_model_file(file, "The model's external data")
-        if file.stat().st_size < end:
-            raise UserError(f"The model's external data {file} is cut short. Download or export it again.")
-    return tuple(sorted(ends))
-
-
-def read_inputs(graph: Any) -> tuple[Input, ...]:
-    weights = {t.name: t.dims for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
-    rows: dict[str, int] = {}
-    for node in reversed(graph.node):  # follow each index back from its table to the input that it comes from
-        if node.op_type == "Gather" and len(node.input) == 2 and weights.get(node.input[0]):
-            shape, axis = weights[node.input[0]], next((a.i for a in node.attribute if a.name == "axis"), 0)
-            index, count = node.input[1], shape[axis % len(shape)]
-        elif node.op_type in PASS_INDICES_ON and node.input and rows.keys() & node.output[:1]:
-            index, count = node.input[0], rows[node.output[0]]
-        else:
-            continue
-        rows[index] = min(count, rows.get(index, count))
-    inputs = []
-    for value in graph.input:
-        tensor = value.type.tensor_type
-        if value.name not in weights and not value.type.HasField("optional_type"):  # old files list their weights
-            known = tuple(map(read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
-            inputs.append(Input(value.name, DTYPES.get(tensor.elem_type, ""), known, rows.get(value.name, 0)))
-    return tuple(inputs)
-
-
-def read_dim(dim: Any) -> int | str | None:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return int(dim.dim_value)
-    return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)  # exporters' words for "any"
-
-
-def drop_folded_inputs(saved: Path, session: Session) -> None:
-    """IR version 3 lists weights as inputs. onnxruntime saves those that it folded away as required inputs."""
-    proto = onnx_schema().ModelProto.FromString(saved.read_bytes())
-    if proto.ir_version < 4:
-        needed = {item.name for item in (*session.get_inputs(), *proto.graph.initializer)}
-        kept = [value for value in proto.graph.input if value.name in needed]
-        proto.graph.ClearField("input")
-        proto.graph.input.extend(kept)
-        saved.write_bytes(proto.SerializeToString())
-
-
-def check_dims(model: Model, dims: Mapping[str, int]) -> list[str]:
-    """Returns the names of the model's symbolic dimensions."""
-    names = list(dict.fromkeys(dim for spec in model.inputs for dim in spec.dims or () if isinstance(dim, str)))
-    for name, size in dims.items():
-        if name not in names:
-            raise UserError(f"The model has no dimension '{name}'. Its symbolic ones: {', '.join(names) or 'none'}.")
-        if not isinstance(size, int | np.integer) or size < 1:
-            raise UserError(f"The dimension '{name}' cannot be {size!r}. Give a whole number, 1 or more.")
-    return names
-
-
-def check_size(sizes: Iterable[int]) -> None:
-    if sum(sizes) > INPUT_LIMIT:
-        raise UserError(f"The inputs exceed the limit of {INPUT_LIMIT // 2**30} GiB. Use a smaller --dim or --inputs.")
-
-
-def make_inputs(model: Model, dims: dict[str, int], npz: Path | None) -> tuple[dict[str, Array], dict[str, int]]:
-    """The arrays to run on, and the size of each symbolic dimension."""
-    names = check_dims(model, dims)
+def make_inputs(model: Model, dims: dict[str, int], file: Path | None) -> tuple[Arrays, dict[str, int]]:
+    """The arrays to run on, and the size of each symbolic dimension that can be pinned."""
+    dims = {name if name in model.dim_names else name.strip(): size for name, size in dims.items()}
+    check_dims(model, dims)
     if model.beyond_numpy:
-        raise UserError(f"'{model.beyond_numpy[0]}' is not a tensor that numpy can hold. Export it as float32.")
+        raise UserError(model.beyond_numpy[0])
+    feed = load_inputs(model, file) if file else {}
     for spec in model.inputs:
-        if spec.dims is None and not npz:
-            raise UserError(f"The model gives no shape for its input '{spec.name}'. Pass one with --inputs.")
-    if npz:
-        return load_inputs(model, dict(dims), npz)
-    sizes = {name: dims.get(name, 1) for name in names}
-    shapes = [[d if isinstance(d, int) else sizes.get(d or "", 1) for d in spec.dims or ()] for spec in model.inputs]
-    pairs = list(zip(model.inputs, shapes, strict=True))
-    check_size(math.prod(shape) * (np.dtype(spec.dtype).itemsize or 16) for spec, shape in pairs)
+        if spec.name in feed:
+            fit_shape(spec, feed[spec.name].shape, dims)
+    shapes = {spec: shape_for(spec, dims) for spec in model.inputs if spec.required and spec.name not in feed}
+    if sum(math.prod(shape) * (np.dtype(spec.dtype).itemsize or 16) for spec, shape in shapes.items()) > INPUT_LIMIT:
+        raise UserError(TOO_LARGE)
     rng = np.random.default_rng(0)
     try:
-        return {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in pairs}, sizes
+        feed |= {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in shapes.items()}
     except ValueError as error:
         raise UserError(f"numpy cannot make inputs of these shapes: {error}. Check --dim.") from error
+    sizes: dict[str, set[int]] = {name: set() for name in model.dim_names}
+    for spec in model.inputs:
+        for dim, size in zip(spec.dims or (), np.shape(feed.get(spec.name, 0)), strict=False):
+            if isinstance(dim, str):
+                sizes[dim].add(size)
+    return feed, {name: min(found) for name, found in sizes.items() if len(found) == 1}
+
+
+def shape_for(spec: Input, dims: dict[str, int]) -> list[int]:
+    if spec.dims is None:
+        raise UserError(f"The model gives no shape for its input '{spec.name}'. Pass one with --inputs.")
+    return [dim if isinstance(dim, int) else dims.get(dim or "", 1) for dim in spec.dims]
+
+
+def fit_shape(spec: Input, shape: tuple[int, ...], dims: dict[str, int]) -> None:
+    """Let the shape set the sizes that are still free, and refuse it if it contradicts the others."""
+    if spec.dims is None:
+        return
+    fits = len(shape) == len(spec.dims)
+    for dim, size in zip(spec.dims, shape, strict=False):
+        if isinstance(dim, str) and (dim in dims or dim not in ANY_SIZE):
+            fits &= dims.setdefault(dim, size) == size
+        elif isinstance(dim, int):
+            fits &= dim == size
+    if not fits:
+        taken = f"{list(spec.dims)} with {dims}" if dims else list(spec.dims)
+        raise UserError(
+            f"'{spec.name}' has the shape {list(shape)}, but the model takes {taken}. Change --inputs or --dim."
+        )
 
 
 def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> Any:
@@ -1173,52 +2538,47 @@ def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> An
     return np.ones(shape, dtype)  # valid as a count, a size, a divisor and nearly any index
 
 
-def load_inputs(model: Model, sizes: dict[str, int], npz: Path) -> tuple[dict[str, Array], dict[str, int]]:
-    """Read an .npz file. Every header is checked before any array is allocated."""
-    import zipfile
-    import zlib
-
-    from numpy.lib import format as npy
-
+def load_inputs(model: Model, file: Path) -> Arrays:
+    """Read an .npz or .npy file, which may hold only some of the inputs."""
     try:
-        with zipfile.ZipFile(npz) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            wanted = [spec.name for spec in model.inputs]
-            if members.keys() != set(wanted):
-                raise UserError(f"{npz} holds {list(members)}, but the model's inputs are {wanted}. Use those names.")
-            needed = []
-            for spec in model.inputs:
-                with archive.open(members[spec.name]) as file:
-                    old = npy.read_magic(file) == (1, 0)
-                    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-                if dtype.hasobject:
-                    raise UserError(f"'{spec.name}' in {npz} holds pickled objects. Save it as numbers or text.")
-                needed.append(math.prod(map(abs, shape)) * max(dtype.itemsize, np.dtype(spec.dtype).itemsize))
-                check_size(needed)
-                fit_shape(spec, shape, sizes)
-            arrays = (npy.read_array(archive.open(members[name]), allow_pickle=False) for name in wanted)
-            return {spec.name: convert(spec, array) for spec, array in zip(model.inputs, arrays, strict=True)}, sizes
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{npz} cannot be read as an .npz file: {error}. Write it with numpy.savez().") from error
-
-
-def fit_shape(spec: Input, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
-    """Let the shape set the sizes that are still free, and refuse it if it contradicts the others."""
-    if spec.dims is not None:
-        fitted = [sizes.setdefault(dim, n) if isinstance(dim, str) else n if dim is None else dim
-                  for dim, n in zip(spec.dims, shape, strict=False)]  # fmt: skip
-        if len(shape) != len(spec.dims) or fitted != list(shape):
-            raise UserError(
-                f"The input '{spec.name}' has the shape {list(shape)}, but the model takes {list(spec.dims)}"
-                f"{f' with {sizes}' if sizes else ''}. Change --inputs or --dim."
-            )
+        with open(file, "rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                loaded = {"arr_0": loaded}  # the name that numpy.savez() gives a nameless array
+            elif sum(member.file_size for member in loaded.zip.infolist()) > INPUT_LIMIT:
+                raise MemoryError
+            arrays = {name: np.asarray(loaded[name]) for name in loaded}
+    except MemoryError:
+        raise UserError(TOO_LARGE) from None
+    except Exception as error:  # a broken header raises whatever Python's own parser does
+        if "Object arrays" in str(error):
+            raise UserError(f"{file} holds pickled objects. Save numbers or text.") from error
+        why = "it is in another format" if "pickle" in str(error) else error
+        raise UserError(
+            f"{file} cannot be read as an .npz or .npy file: {why}. Write it with numpy.savez()."
+        ) from error
+    specs = {spec.name: spec for spec in model.inputs if spec.dtype}
+    required = [name for name, spec in specs.items() if spec.required]
+    if list(arrays) == ["arr_0"] and "arr_0" not in specs and len(required) == 1:
+        arrays = {required[0]: arrays["arr_0"]}
+    if not arrays or arrays.keys() - specs.keys():
+        raise UserError(f"{file} holds {list(arrays)}, but the model's inputs are {list(specs)}. Save an .npz by name.")
+    if set(required) - arrays.keys():
+        log.warning(
+            "%s lacks %s, so those are generated.", file.name, [name for name in required if name not in arrays]
+        )
+    return {name: convert(specs[name], array) for name, array in arrays.items()}
 
 
 def convert(spec: Input, array: Array) -> Array:
     target = np.dtype(spec.dtype)
     fits = array.dtype.kind in {"U": "US", "c": "biufc"}.get(target.kind, "biuf")
     if fits and array.dtype.kind == "S":
-        array = np.char.decode(array, "utf-8")
+        try:
+            array = np.char.decode(array, "utf-8")
+        except UnicodeDecodeError:
+            raise UserError(f"The text of '{spec.name}' is not UTF-8. Save it as str.") from None
+    array = np.asarray(array, array.dtype.newbyteorder("="))
     with np.errstate(all="ignore"):
         converted = np.asarray(array, target if fits else None, order="C")
         if target.kind in "fc":  # rounding is fine, but overflow is not
@@ -1232,23 +2592,34 @@ def convert(spec: Input, array: Array) -> Array:
     return converted
 
 
-# ======================================================================================================================
-# 5. Starts: each is a new process, as a restart of the user's application would be
-# ======================================================================================================================
+def probes(feed: Arrays, specs: Iterable[Input]) -> Iterator[Arrays]:
+    """Other inputs of the same shapes, to see what the outputs respond to.
 
-T = TypeVar("T")
-Outputs = dict[str, Array]
-WINDOWS_STATUS = {
-    0xC0000005: "an access violation",
-    0xC0000017: "no memory left",
-    0xC000001D: "an illegal instruction",
-    0xC00000FD: "a stack overflow",
-    0xC0000135: "a missing DLL",
-    0xC0000374: "a corrupted heap",
-    0xC0000409: "an abort",
-    0xC06D007E: "a missing DLL",
-    0xE06D7363: "an uncaught C++ exception",
-}
+    In turn: a nudge; a shake; other signs, with half of each mask off; small values, with the other half off.
+    """
+    for turn, (low, high) in enumerate(((0.95, 1.05), (0, 2), (-2, 0), (0, 0.02))):
+        rng = np.random.default_rng(turn + 1)
+        yield {spec.name: vary(spec, feed[spec.name], turn, low, high, rng) for spec in specs if spec.name in feed}
+
+
+def vary(spec: Input, array: Array, turn: int, low: float, high: float, rng: np.random.Generator) -> Array:
+    kind, values = array.dtype.kind, array
+    binary = kind in "biuf" and not spec.rows and bool(np.isin(array, (0, 1)).all())
+    if binary and (kind == "b" or "mask" in spec.name.lower() or (kind != "f" and array.ndim > 1)):
+        if turn > 1:
+            values = np.arange(array.size).reshape(array.shape) % 2 == turn % 2
+    elif kind in "fc":
+        values = array * (low + (high - low) * rng.random(array.shape, np.float32))
+    elif spec.rows or (array.itemsize == 1 and array.ndim):
+        values = random_values(spec, list(array.shape), rng)
+    elif array.size > 8:  # fewer whole numbers may be sizes, which must stay
+        values = rng.permutation(array.ravel()).reshape(array.shape)
+    return np.asarray(values, array.dtype)
+
+
+# ==================================================================================================
+# 8. Measuring a start: each is a new process, as a restart of the user's application would be
+# ==================================================================================================
 
 
 @dataclass(frozen=True)
@@ -1260,13 +2631,14 @@ class Job:
     runs: int = 0  # steady inferences to time
     mode: str | None = None
     folder: Path = Path()  # the working directory
+    from_bytes: bool = False  # as an application that reads the model itself
+    probed: tuple[Input, ...] = ()  # the inputs to vary, in an audit
 
 
 class Latency(NamedTuple):
     numpy_s: float
     device_s: float | None = None
     device: str | None = None
-    outputs: Outputs | None = None  # as read back from the device
     unbound: str | None = None  # why there are no figures for the device
 
 
@@ -1275,57 +2647,62 @@ class Start:
     create_s: float
     first_run_s: float
     placed: Placement
-    outputs: Outputs
-    again: Outputs  # from a second run of the same program
+    outputs: Arrays
+    again: Arrays  # from a second run of the same program
     latency: Latency | None = None
-    said: tuple[str, ...] = ()  # what cached_session() logged
-
-
-class Failure(NamedTuple):
-    text: str
-    died: bool = False  # as opposed to raising an error
-
-
-class Notes(logging.Handler):
-    """Shows what is logged, and keeps it for the report."""
-
-    def __init__(self, level: int) -> None:
-        super().__init__(level)
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() not in self.lines:
-            self.lines.append(record.getMessage())
-            say(record.getMessage())
+    bound: Arrays | None = None  # from a run with I/O binding
+    hit: bool | None = None  # as cached_session() saw it
+    why_uncached: str | None = None
+    created: Files = field(default_factory=dict)  # what its folder held once the session existed
+    files: Files = field(default_factory=dict)  # and after the first runs, before any probe
+    probed: tuple[Arrays | None, ...] = ()  # None where the model refused a probe
 
 
 def measure(job: Job) -> Start:
     """One start. It runs inside its folder, so that the only path that the provider has to parse is "."."""
-    provider, notes = job.setup.provider, Notes(logging.INFO)
-    log.addHandler(notes)
-    log.setLevel(logging.INFO)
-    feed = load_message(job.inputs)
-    if provider.library:
-        register(provider)
+    feed, opened = load_message(job.inputs), None
+    choose_device(job.setup.provider)  # registering is not timed
     os.chdir(job.folder)
     began = time.perf_counter()
     if job.mode == "safe":
-        name, options = "auto" if provider.library else provider.kind.name, job.setup.options
-        session = cached_session(job.model, ".", provider=name, ep_library=provider.library, device=provider.index,
-                                 options=options, dims=job.dims, optimization=job.setup.optimization)  # fmt: skip
+        opened = open_somehow(Request(job.model, absolute("."), job.dims), job.setup)
+        session = opened.session
     else:
-        session = start_session(job.setup, job.model, job.dims, job.mode)
+        session = start_session(job.setup, job.model.read_bytes() if job.from_bytes else job.model, job.dims, job.mode)
+    create_s = time.perf_counter() - began
     atexit.register(id, session)  # keeps it alive, so that a crash in its destructor comes after the results
-    created = time.perf_counter()
+    placed, created = placement(session, job.setup.traits), list_files(job.folder)
+    save_message(job.inputs.with_name("placed"), placed)  # after a crash, this tells how far it got
+    began = time.perf_counter()
     values = session.run(None, feed)
-    ran = time.perf_counter()
+    first_run_s = time.perf_counter() - began
     outputs, again = name_outputs(session, values), name_outputs(session, session.run(None, feed))
-    latency = time_runs(session, feed, values, job.runs) if job.runs else None
-    placed = placement(session, provider.kind)
-    return Start(created - began, ran - created, placed, outputs, again, latency, tuple(notes.lines))
+    if again.keys() == outputs.keys() and all(same_bits(outputs[name], again[name]) for name in outputs):
+        again = outputs  # one copy to send
+    start = Start(create_s, first_run_s, placed, outputs, again, created=created, files=list_files(job.folder))
+    if opened:
+        start = replace(start, hit=opened.hit, why_uncached=opened.why_uncached)
+    if job.probed:
+        start = replace(start, probed=tuple(try_run(session, probe) for probe in probes(feed, job.probed)))
+    if job.runs:
+        latency, bound = time_runs(session, feed, values, job.runs)
+        start = replace(start, latency=latency, bound=bound)
+    return start
 
 
-def name_outputs(session: Session, values: list[Any]) -> Outputs:
+def try_run(session: Session, feed: Arrays) -> Arrays | None:
+    with suppress(Exception):
+        return name_outputs(session, session.run(None, feed))
+    return None
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype) or a.dtype.kind in "OUS":
+        return a.dtype.kind == b.dtype.kind in "OUS" and np.array_equal(a, b)
+    return xxhash.xxh3_128_digest(a.ravel().view("u1").data) == xxhash.xxh3_128_digest(b.ravel().view("u1").data)
+
+
+def name_outputs(session: Session, values: list[Any]) -> Arrays:
     """One array for each output, or for each item of a sequence or map."""
 
     def flatten(name: str, value: Any) -> Iterator[tuple[str, Array]]:
@@ -1333,13 +2710,13 @@ def name_outputs(session: Session, values: list[Any]) -> Outputs:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from flatten(f"{name}[{key!r}]", item)
         elif value is not None:
-            yield name, np.array(value)
+            yield name, np.asarray(value)
 
     return dict(item for o, value in zip(session.get_outputs(), values, strict=True) for item in flatten(o.name, value))
 
 
-def time_runs(session: Session, feed: dict[str, Array], values: list[Any], runs: int) -> Latency:
-    """Median latency with numpy arrays, then with tensors that stay on the device."""
+def time_runs(session: Session, feed: Arrays, values: list[Any], runs: int) -> tuple[Latency, Arrays | None]:
+    """Median latency with numpy arrays, then with tensors that stay on the device, and the outputs of the latter."""
 
     def median(run: Callable[[], object]) -> float:
         import timeit
@@ -1348,7 +2725,7 @@ def time_runs(session: Session, feed: dict[str, Array], values: list[Any], runs:
 
     numpy_s = median(lambda: session.run(None, feed))
     if not all(isinstance(a, np.ndarray) and a.dtype.kind in "biuf" for a in (*feed.values(), *values)):
-        return Latency(numpy_s, unbound="it takes numeric tensors only.")
+        return Latency(numpy_s, unbound="it takes numeric tensors only."), None
     memories = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
     gpu = next((memory for memory in memories if memory.name.lower() != "cpu"), None)
     place = ("gpu", gpu.device_id, gpu.device_vendor_id) if gpu else ("cpu", 0, -1)
@@ -1361,161 +2738,25 @@ def time_runs(session: Session, feed: dict[str, Array], values: list[Any], runs:
             tensor = ort.OrtValue.ortvalue_from_shape_and_type(like.shape, like.dtype.type, *place)
             binding.bind_ortvalue_output(output.name, tensor)
         device_s = median(lambda: (session.run_with_iobinding(binding), binding.synchronize_outputs()))
-        return Latency(numpy_s, device_s, place[0], name_outputs(session, binding.copy_outputs_to_cpu()))
+        return Latency(numpy_s, device_s, place[0]), name_outputs(session, binding.copy_outputs_to_cpu())
     except Exception as error:
-        return Latency(numpy_s, unbound=advise(str(error)))
+        return Latency(numpy_s, unbound=advise(error)), None
 
 
-def load_message(path: Path) -> Any:
-    """Read what our own parent or child wrote into our private folder. Users' files never come this way."""
+# ==================================================================================================
+# 9. Verdicts: pure functions of what was measured
+# ==================================================================================================
 
-    class Reader(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:  # one side may know this file as __main__
-            return globals()[name] if module in ("__main__", Path(__file__).stem) else super().find_class(module, name)
-
-    with open(path, "rb") as file:
-        return Reader(file).load()
-
-
-def save_message(path: Path, value: object) -> None:
-    with open(path.with_suffix(".new"), "wb") as file:
-        pickle.dump(value, file, protocol=5)
-    path.with_suffix(".new").replace(path)
-
-
-def child_main(scratch: Path) -> int:
-    if sys.platform == "win32":  # join a job that ends with this process; stop() uses the process group elsewhere
-        from ctypes import c_uint32, c_void_p, sizeof, windll
-
-        limits = (c_uint32 * 36)(0, 0, 0, 0, 0x2000)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION: KILL_ON_JOB_CLOSE
-        job = c_void_p(windll.kernel32.CreateJobObjectW(None, None))
-        windll.kernel32.SetInformationJobObject(job, 9, limits, sizeof(limits))
-        windll.kernel32.AssignProcessToJobObject(job, c_void_p(-1))
-    importlib.import_module("onnxruntime")
-    if sys.stdin.read():  # wait for the word to go; without it, the parent has gone
-        try:
-            result = load_message(scratch / "call")()
-        except Exception as error:
-            result = Failure(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
-        save_message(scratch / "result", result)
-    return 0
-
-
-class Children:
-    """Makes each call in a new process, where a provider may crash, hang or print what it likes.
-
-    The next process is launched ahead of its call, since Python's own start can take longer than a warm one.
-    """
-
-    def __init__(self, scratch: Path, timeout: float | None) -> None:
-        self.scratch, self.timeout = scratch, timeout
-        self.waiting = [self.launch()]
-
-    def launch(self) -> subprocess.Popen[bytes]:
-        env = {k: v for k, v in os.environ.items() if not CACHE_VARIABLE.match(k)} | program_variables()
-        # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
-        env |= dict.fromkeys(("TMPDIR", "TMP", "TEMP"), narrow(self.scratch))
-        command, pipe = [sys.executable, os.path.abspath(__file__), "--child", str(self.scratch)], subprocess.PIPE
-        return subprocess.Popen(
-            command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, start_new_session=True
-        )
-
-    def close(self) -> None:
-        while self.waiting:
-            stop(self.waiting.pop())
-
-    def call(self, function: Callable[[], T], what: str, launch_next: bool = True) -> T | Failure:
-        save_message(self.scratch / "call", function)
-        (answer := self.scratch / "result").unlink(missing_ok=True)
-        while len(self.waiting) < 1 + launch_next:
-            self.waiting.append(self.launch())
-        status, printed = supervise(self.waiting.pop(0), self.timeout, what)
-        result = load_message(answer) if answer.exists() else Failure("", died=True)
-        ending = f"it passed --timeout {self.timeout:g} s" if status is None else describe_exit(status)
-        if not isinstance(result, Failure):
-            if status != 0:
-                log.warning("%s: the results were saved, and then %s.", what, ending)
-            return cast(T, result)
-        lines = [line for line in re.sub(r"\x1b\[[0-9;]*m|\0", "", printed).splitlines() if line.strip()]
-        last = " | ".join(line[-200:] for line in lines[-3:] if line.strip()[-40:] not in result.text)
-        text = (result.text[-600:] or ending).rstrip(".") + (f". Its last lines: {last}" if last else "")
-        return Failure(text, result.died)
-
-    def must(self, function: Callable[[], T], what: str, message: str = "{}") -> T:
-        result = self.call(function, what)
-        if isinstance(result, Failure):
-            raise UserError(message.format(f"{result.text}."))
-        return result
-
-
-def supervise(process: subprocess.Popen[bytes], timeout: float | None, what: str) -> tuple[int | None, str]:
-    """Let a child go. Returns its exit status, or None after a time-out, and the end of what it printed."""
-    tail, began = bytearray(), time.monotonic()
-
-    def talk() -> None:
-        assert process.stdin and process.stdout
-        with suppress(OSError), process.stdin:
-            process.stdin.write(b"go")
-        with process.stdout:
-            while chunk := process.stdout.read(65536):
-                tail[:] = (tail + chunk)[-8192:]
-        process.wait()
-
-    talker = threading.Thread(target=talk, daemon=True)
-    try:
-        talker.start()
-        while process.poll() is None and time.monotonic() - began < (timeout or math.inf):
-            talker.join(0.2)
-            show_status(f"{what}: {time.monotonic() - began:.0f} s")
-        status = process.poll()
-    finally:
-        stop(process)
-        show_status("")
-    talker.join(2)
-    return status, tail.decode(errors="replace")
-
-
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """End a child and all that it has started: the GPU compiler runs in processes of its own."""
-    if sys.platform != "win32":
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.wait()
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0xC0000000:
-        return f"it crashed with {WINDOWS_STATUS.get(status, 'a fault')} (Windows status 0x{status:08X})"
-    if status < 0:
-        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-        hint = ", which often means out of memory" if name == "SIGKILL" else ""
-        return f"it was ended by {name} ({signal.strsignal(-status)}){hint}"
-    return f"it exited with status {status}"
-
-
-@contextmanager
-def temporary_folder(parent: Path, mode: int = 0o700) -> Iterator[Path]:
-    folder = parent / f"mxr-run-{os.urandom(4).hex()}"
-    folder.mkdir(mode)
-    try:
-        yield folder
-    finally:
-        for pause in (0, 0.2, 0.5, 2):  # on Windows, a process that has just ended can hold its files a moment longer
-            if folder.exists():
-                time.sleep(pause)
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-# ======================================================================================================================
-# 6. Verdicts: pure functions of what was measured
-# ======================================================================================================================
-
-RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the bytes of a floating-point number; other types have none
+# By the bytes of a floating-point number. Other kernels were seen up to 1.1e-6 apart in fp32 and 1.5e-3 in fp16, and
+# a slight retraining 1.2e-3 and 1.6e-2.
+KERNEL_NOISE = {2: 5e-3, 4: 1e-4, 8: 1e-9}
+DEVICE_NOISE = {2: 5e-2, 4: 1e-2, 8: 1e-2}  # a healthy Radeon was up to 4.4e-3 from the CPU in fp32
+DEFAULT_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # beside a given --atol
 WORST_LAST = ("identical", "close", "inconclusive", "different")
 RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
+# In the provider's errors:
 WRONG_INPUTS = re.compile("invalid dimensions|Invalid rank|Invalid input name|Required inputs|Unexpected input data")
-OUT_OF_MEANS = re.compile("passed --timeout|SIGKILL|no memory left|Memory ran out|disk is full")
+OTHER_GPU = "compiled for GPU architecture"
 ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
 NO_ENTRY = "has no entry for this model and shape"
 
@@ -1523,25 +2764,8 @@ NO_ENTRY = "has no entry for this model and shape"
 class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
-
-
-class Audit(NamedTuple):
-    path: Path  # --check-cache
-    mode: str  # the mode that makes that kind of cache
-
-
-@dataclass(frozen=True)
-class Plan:
-    job: Job
-    model: Model
-    generated: bool
-    shapes: dict[str, list[int]]
-    modes: list[str]
-    audit: Audit | None
-    tolerance: Tolerance
-    children: Children
-    work: Path  # where the starts write
-    out_dir: Path | None
+    half: bool = False  # the computation is in fp16, whatever it returns
+    noise: Mapping[int, float] = KERNEL_NOISE
 
 
 class Match(NamedTuple):
@@ -1559,6 +2783,19 @@ class Trial:
     before: Files  # what the warm start found
     after: Files
 
+    @property
+    def starts(self) -> list[Start]:
+        return [start for start in (self.cold, self.warm) if isinstance(start, Start)]
+
+
+class Timing(NamedTuple):
+    """What the report needs of a start, without its arrays."""
+
+    create_s: float
+    first_run_s: float
+    latency: Latency | None
+    binding: Match | None  # the outputs with I/O binding, against those with numpy arrays
+
 
 @dataclass(frozen=True)
 class Row:
@@ -1568,37 +2805,77 @@ class Row:
     loaded: bool | None = None
     evidence: str | None = None
     match: Match | None = None
-    trial: Trial = field(default_factory=lambda: Trial(None, None, {}, {}))
+    cold: Timing | None = None
+    warm: Timing | None = None
+    files: Files = field(default_factory=dict)
     kept: Path | None = None
+
+
+class Reference(NamedTuple):
+    """What every mode is judged against."""
+
+    fresh: Start
+    model: Model
+    setup: Setup
+    tolerance: Tolerance
+
+
+def computed_in_half(values: Array) -> bool:
+    """Many fractions that all fit float16 are no accident."""
+    sample = values.ravel()[:: values.size // 10_000 + 1].real
+    with np.errstate(over="ignore", invalid="ignore"):
+        fractions = sample[np.isfinite(sample) & (sample != np.round(sample))]
+        return len(np.unique(fractions)) >= 16 and bool(np.all(fractions == fractions.astype(np.float16)))
+
+
+def precision(tolerance: Tolerance, *arrays: Array) -> int:
+    """The bytes of the floating-point type that these were computed in."""
+    return 2 if tolerance.half or all(map(computed_in_half, arrays)) else arrays[0].real.itemsize
 
 
 def compare_arrays(name: str, expected: Array, actual: Array, tolerance: Tolerance) -> Match:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         what = f"{actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
         return Match("different", None, f"'{name}' is {what}")
-    a, b, kind = expected.ravel(), actual.ravel(), expected.dtype.kind
-    if kind in "OUS":
-        return Match("identical", 0.0) if np.array_equal(a, b) else Match("different", None, f"'{name}' has other text")
-    rtol = 0.0
-    if kind in "fc":
-        rtol = RTOL[a.real.itemsize] if tolerance.rtol is None else tolerance.rtol
-        finite = np.isfinite(a) & np.isfinite(b)
+    a, b = expected.ravel(), actual.ravel()
+    if a.dtype.kind in "OUS":
+        return Match("identical", 0.0) if same_bits(a, b) else Match("different", None, f"'{name}' has other text")
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not finite.all():
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
             return Match("different", None, f"'{name}' has NaN or infinity in other places")
-        if a.size and not finite.any():
+        if not finite.any():
             return Match("inconclusive", None, f"'{name}' is all NaN or infinity. Give real data with --inputs")
         a, b = a[finite], b[finite]
-    if a.tobytes() == b.tobytes():
+    if same_bits(a, b):
         return Match("identical", 0.0)
-    with np.errstate(over="ignore"):
-        wide = a.astype(np.result_type(a, np.float64))
-        # Unsigned subtraction is exact for any two integers, where float64 is not.
-        gap = abs(wide - b) if kind in "fc" else np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
-        # The lower quartile, so that a few huge values, such as a mask's, cannot excuse the rest.
-        typical = np.quantile(abs(wide[wide != 0]), 0.25) if wide.any() else 0.0
-        close = np.all(gap <= rtol * abs(wide) + (rtol * typical if tolerance.atol is None else tolerance.atol))
-    largest = min(float(gap.max()), sys.float_info.max)
+    close, largest = compare_numbers(a, b, tolerance)
     return Match("close" if close else "different", largest, f"'{name}' is off by up to {largest:.3g}")
+
+
+def compare_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> tuple[bool, float]:
+    """Whether they are close, and the largest difference. Works in blocks, since each is widened to float64."""
+    close, largest, floating = True, 0.0, expected.dtype.kind in "fc"
+    rtol, atol, limit, typical = 0.0, tolerance.atol, None, 0.0
+    if floating:
+        sample = expected[:: expected.size // 2**22 + 1]
+        # The lower quartile, so that a few huge values, such as a mask's, cannot excuse the rest.
+        typical = float(np.quantile(abs(sample[sample != 0]).astype(np.float64), 0.25)) if sample.any() else 0.0
+        rtol = DEFAULT_RTOL[expected.real.itemsize] if tolerance.rtol is None else tolerance.rtol
+        if tolerance.rtol is None and atol is None:
+            limit = tolerance.noise[precision(tolerance, expected, actual)]
+    blocks = expected.size // 2**20 + 1
+    with np.errstate(over="ignore"):
+        for a, b in zip(np.array_split(expected, blocks), np.array_split(actual, blocks), strict=True):
+            wide = a.astype(np.result_type(a, np.float64))
+            # Unsigned subtraction is exact for any two integers, where float64 is not.
+            gap = abs(wide - b) if floating else np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
+            largest = max(largest, min(float(gap.max()), sys.float_info.max))
+            if limit:
+                close &= is_close(a, b, limit, typical)
+            else:
+                close &= bool(np.all(gap <= rtol * abs(wide) + (rtol * typical if atol is None else atol)))
+    return close, largest
 
 
 def worst(matches: list[Match]) -> Match:
@@ -1607,7 +2884,7 @@ def worst(matches: list[Match]) -> Match:
     return match if match.max_abs_diff is None else match._replace(max_abs_diff=max(gaps))
 
 
-def compare(expected: Outputs, actual: Outputs, tolerance: Tolerance) -> Match:
+def compare(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Match:
     if expected.keys() != actual.keys():
         return Match("different", None, f"only one side has the output '{min(expected.keys() ^ actual.keys())}'")
     matches = [compare_arrays(name, array, actual[name], tolerance) for name, array in expected.items()]
@@ -1616,18 +2893,40 @@ def compare(expected: Outputs, actual: Outputs, tolerance: Tolerance) -> Match:
     return worst(matches)
 
 
-def judge_outputs(fresh: Start, starts: list[Start], model: Model, tolerance: Tolerance) -> Match:
-    match = worst([compare(fresh.outputs, start.outputs, tolerance) for start in starts])
+def judge_outputs(reference: Reference, starts: list[Start]) -> Match:
+    fresh, tolerance = reference.fresh, reference.tolerance
+    matches = [compare(fresh.outputs, start.outputs, tolerance) for start in starts]
+    for expected, actual in zip(fresh.probed, starts[-1].probed, strict=False):
+        match = compare(expected, actual, tolerance) if expected and actual else matches[0]
+        if match.verdict != "inconclusive":  # a probe may well give NaN
+            matches.append(match)
+    match = worst(matches)
     unsteady = any(compare(s.outputs, s.again, tolerance).verdict == "different" for s in (fresh, *starts))
-    if unsteady or (match.verdict == "different" and any(map(RANDOM_OPERATOR.match, model.operators))):
-        why = "one program gives other outputs at each run. Remove random operators, or widen --rtol"
+    random = sorted(filter(RANDOM_OPERATOR.match, reference.model.operators))
+    if random and (unsteady or match.verdict == "different"):
+        why = f"the model draws random numbers ({random[0]}). If an input scales them, set it to 0 with --inputs"
         return Match("inconclusive", match.max_abs_diff, why)
+    if unsteady:
+        return Match("inconclusive", match.max_abs_diff, "one program gives other outputs at each run. Widen --rtol")
     return match
 
 
-def judge_binding(start: Start, tolerance: Tolerance) -> Match | None:
-    """The outputs with I/O binding, against those with numpy arrays."""
-    return compare(start.outputs, start.latency.outputs, tolerance) if start.latency and start.latency.outputs else None
+def judge_against_cpu(reference: Reference, cpu: Start) -> Match:
+    tolerance = Tolerance(half=reference.tolerance.half, noise=DEVICE_NOISE)
+    if all(computed_in_half(array) for array in reference.fresh.outputs.values() if array.dtype.kind == "f"):
+        tolerance = tolerance._replace(half=True)
+    return judge_outputs(reference._replace(fresh=cpu, tolerance=tolerance), [reference.fresh])
+
+
+def timing_of(start: Start | Failure | None, tolerance: Tolerance) -> Timing | None:
+    if not isinstance(start, Start):
+        return None
+    binding = compare(start.outputs, start.bound, tolerance) if start.bound else None
+    return Timing(start.create_s, start.first_run_s, start.latency, binding)
+
+
+def binding_is_wrong(start: Start, tolerance: Tolerance) -> bool:
+    return bool(start.bound and compare(start.outputs, start.bound, tolerance).verdict == "different")
 
 
 def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str]:
@@ -1635,21 +2934,24 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
     cold, warm, programs = trial.cold, trial.warm, matching(trial.before, mode.program)
     if isinstance(cold, Failure):
         return None, f"the cold start failed: {advise(cold.text)}"
-    placements = [start.placed for start in (cold, warm) if isinstance(start, Start)]
-    if any(placed.all_on_cpu for placed in placements):
+    if any(start.placed.all_on_cpu for start in trial.starts):
         return False, ON_THE_CPU
+    if cold and cold.why_uncached:
+        return False, f"nothing written. Not cached: {cold.why_uncached}"
     if not programs:
-        said = cold and " ".join(line for line in cold.said if line.startswith("Not cached"))
-        return False, f"nothing written. {said or 'Check for an option that turns caching or MIGraphX off.'}"
+        return False, "nothing written. Check for an option that turns caching or MIGraphX off."
     if not isinstance(warm, Start):
         assert warm
         return None if warm.died else False, f"would not load: {advise(warm.text)}"
     written = [name for name in trial.before | trial.after if trial.before.get(name) != trial.after.get(name)]
-    if rewritten := matching(written, mode.program) + matching(written, "*.mxr"):  # options may dump other files
+    rewritten = matching(written, mode.program) + matching(written, "*.mxr")  # options may dump other files
+    if rewritten:
         return False, f"recompiled: the warm start wrote {rewritten[0]}. Check for force_recompile."
+    if warm.hit is False:
+        return False, f"recompiled: cached_session() missed. {warm.why_uncached or ''}"
     if mode.context and set(warm.placed.on_provider) != {"EPContext"}:
         return False, "recompiled: the provider was given ordinary nodes, not only EPContext ones. Use another mode."
-    if not on_cpu and not all(placed.on_provider for placed in placements):
+    if not on_cpu and not all(start.placed.on_provider for start in trial.starts):
         return None, "onnxruntime lists no node on the provider, so nothing shows a load. Update onnxruntime."
     wrote = "the cold start wrote" if cold else "the cache holds"
     used = "ran only EPContext nodes there, and left" if mode.context else "had the same settings, and left"
@@ -1657,49 +2959,81 @@ def judge_load(mode: Mode, trial: Trial, on_cpu: bool) -> tuple[bool | None, str
     return True, f"{took}; {wrote} {', '.join(programs)}; the warm start {used} every program's size and mtime alone"
 
 
-def judge(name: str, mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
-    if mode.context and isinstance(trial.cold, Failure) and "dynamic input shapes" in trial.cold.text:
-        return Row(name, "skipped", "a partition has an input whose shape depends on the data. Use cache_dir.")
-    starts = [start for start in (trial.cold, trial.warm) if isinstance(start, Start)]
+def judge(name: str, mode: Mode, trial: Trial, reference: Reference) -> Row:
+    starts, tolerance = trial.starts, reference.tolerance
     finished = isinstance(trial.warm or trial.cold, Start)
-    match = judge_outputs(fresh, starts, plan.model, plan.tolerance) if finished else None
-    loaded: bool | None = False
-    if exported := mode.export and finished and matching(trial.before, mode.program):
-        evidence = f"an export, which nothing loads back: wrote {', '.join(exported)}"
-    else:
-        loaded, evidence = judge_load(mode, trial, plan.job.setup.provider.kind == CPU)
-    if loaded and name == "safe" and not any(line.startswith("hit:") for line in starts[-1].said):
-        loaded, evidence = False, f"recompiled: cached_session() missed. {' '.join(starts[-1].said)}"
+    match = judge_outputs(reference, starts) if finished else None
+    exported = matching(trial.before, mode.program) if mode.export and finished else []
+    loaded, evidence = cast(bool | None, False), f"an export, which nothing loads back: wrote {', '.join(exported)}"
+    if not exported:
+        loaded, evidence = judge_load(mode, trial, reference.setup.traits == CPU)
+    cold, warm = timing_of(trial.cold, tolerance), timing_of(trial.warm, tolerance)
+    row = Row(name, "failed", None, loaded, evidence, match, cold, warm, trial.before)
     if not (match and (loaded or exported)):
-        return Row(name, "failed", evidence, loaded, None, match, trial)
-    row = Row(name, "failed", None, loaded, evidence, match, trial)
+        return replace(row, reason=evidence, evidence=None)
     if match.verdict == "inconclusive":
         return replace(row, status="inconclusive", reason=f"a comparison proves nothing: {match.why}.")
     if match.verdict == "different":
-        return replace(row, reason=f"outputs differ: {match.why}. Do not use this cache; for fp16, widen --rtol.")
+        return replace(row, reason=f"outputs differ: {match.why}. Do not use this cache.")
     repeats = all(compare(start.outputs, start.again, Tolerance()).verdict == "identical" for start in starts)
     if repeats and compare(starts[0].outputs, starts[-1].outputs, Tolerance()).verdict != "identical":
         return replace(row, reason="the warm start does not reproduce its cold start bit for bit. Use another mode.")
-    if (bound := judge_binding(starts[-1], plan.tolerance)) and bound.verdict == "different":
-        return replace(row, reason=f"outputs differ with I/O binding: {bound.why}. Use numpy arrays.")
+    if binding_is_wrong(starts[-1], tolerance) and not binding_is_wrong(reference.fresh, tolerance):
+        return replace(
+            row, reason="outputs differ with I/O binding, though a fresh compile's do not. Use numpy arrays."
+        )
+    if reference.setup.mixes_branches(reference.model):
+        return replace(
+            row, status="inconclusive", reason="these inputs match, but another branch may not: see the note."
+        )
     return replace(row, status="ok")
 
 
-def is_telling(output: Array) -> bool:
-    """Would other weights show in it? Not in no detections, all zeros or a single class number."""
-    return len(np.unique(output)) > 1 or (output.size == 1 and output.dtype.kind == "f" and bool(output.any()))
+def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:
+    """Would other weights show in this output? Only if a nudge and a shake of the inputs both move it by degrees.
+
+    A constant does not move, and a class number or a saturated softmax moves only in jumps.
+    """
+    size = min(run.size for run in runs)
+    if len(runs) < 3 or not size or runs[0].dtype.kind in "OUS":
+        return False
+    with np.errstate(all="ignore"):
+        values = np.array([run.ravel()[:size][:: size // 2**20 + 1].real for run in runs], np.float64)
+        values = values[:, np.isfinite(values).all(axis=0)]
+        noise = KERNEL_NOISE[precision(tolerance, *runs)] if runs[0].dtype.kind in "fc" else 0
+        ordinary = abs(values[values > -9000])
+        moved = values[:, (np.diff(np.sort(values, axis=0), axis=0) > noise * ordinary.max(initial=0)).all(axis=0)]
+    return bool((moved != np.round(moved)).any()) or len(np.unique(moved)) >= 64
 
 
-def judge_existing(mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
+def is_saturated(runs: list[Array]) -> bool:
+    """Empty, or nothing but 0 and 1, whatever the inputs: a change behind it stays hidden."""
+    floats = runs[0].dtype.kind == "f"
+    return floats and all(np.all((abs(run) < 1e-30) | (abs(abs(run) - 1) < 1e-6)) for run in runs)
+
+
+def could_show_staleness(fresh: Start, warm: Start, tolerance: Tolerance) -> bool:
+    both = [probe if other else None for probe, other in zip(fresh.probed, warm.probed, strict=True)]
+    telling = saturated = False
+    for name, output in fresh.outputs.items():
+        telling |= is_telling([output, *(probe[name] for probe in both[:2] if probe and name in probe)], tolerance)
+        saturated |= is_saturated([output, *(probe[name] for probe in both if probe and name in probe)])
+    return telling and not saturated
+
+
+def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
     """The verdict of judge(), in the words that suit a cache which the user already has."""
-    row, warm = judge("existing", mode, trial, fresh, plan), trial.warm
-    if isinstance(warm, Failure) and WRONG_INPUTS.search(warm.text):
-        return replace(row, reason=f"{NO_ENTRY}: it takes other inputs. Check --dim, or compile it again.")
-    if isinstance(warm, Failure) and OUT_OF_MEANS.search(advise(warm.text)):
-        return replace(row, status="inconclusive", reason=f"could not be checked: {advise(warm.text)}", loaded=None)
+    row, warm = judge("existing", mode, trial, reference), trial.warm
+    undecided = replace(row, status="inconclusive")
     if isinstance(warm, Failure):
+        if WRONG_INPUTS.search(warm.text):
+            return replace(undecided, reason=f"{NO_ENTRY}: it takes other inputs. Check --dim, or compile it again.")
+        if warm.exhausted or OTHER_GPU in warm.text:
+            return replace(undecided, reason=f"could not be checked here: {advise(warm.text)}", loaded=None)
         return replace(row, reason=f"is damaged, or not for this device: {advise(warm.text)} Delete it and recompile.")
-    if rewritten := [name for name in trial.before if trial.before[name] != trial.after.get(name)]:
+    assert warm
+    rewritten = [name for name in trial.before if trial.before[name] != trial.after.get(name)]
+    if rewritten:
         return replace(row, reason=f"is damaged: the provider would not load {', '.join(rewritten)}. Delete that.")
     if row.match and row.match.verdict == "different":
         names = ", ".join(matching(trial.before, mode.program))
@@ -1707,77 +3041,134 @@ def judge_existing(mode: Mode, trial: Trial, fresh: Start, plan: Plan) -> Row:
         return replace(row, reason=why)
     if matching(trial.after.keys() - trial.before, "*.mxr"):
         return replace(row, reason=f"{NO_ENTRY} for one of its partitions. Run your application once to fill it.")
-    if row.status == "ok" and not any(map(is_telling, fresh.outputs.values())):
+    if row.status == "ok" and not could_show_staleness(reference.fresh, warm, reference.tolerance):
         why = "loads, but outputs as plain as these would match a stale program too. Give real data with --inputs."
-        return replace(row, status="inconclusive", reason=why, match=Match("inconclusive", 0.0))
+        return replace(undecided, reason=why, match=Match("inconclusive", 0.0))
     return row
 
 
-def ruled_out(name: str, plan: Plan, fresh: Start | None) -> str | None:
+def modes_of(traits: Traits) -> list[str]:
+    return [*traits.recipes, "safe"] if traits.safe else [*traits.recipes]
+
+
+def mode_of(name: str, traits: Traits) -> Mode:
+    return MODES[traits.safe if name == "safe" and traits.safe else name]
+
+
+def ruled_out(name: str, job: Job, model: Model, fresh: Start | None) -> str | None:
     """Why a mode cannot work here, if it cannot. More is known once the fresh compile has run."""
-    kind, inputs = plan.job.setup.provider.kind, plan.model.inputs
-    if name not in modes_of(kind):
-        return f"the provider '{kind.name}' lacks this mode. It has: {', '.join(modes_of(kind))}."
-    if not (mode := mode_of(name, kind)).context:
+    traits, inputs = job.setup.traits, [spec for spec in model.inputs if spec.required]
+    if name not in modes_of(traits):
+        lack = f"the provider '{traits.name}' lacks this mode. It has: {', '.join(modes_of(traits))}."
+        if job.setup.provider.fallback_reason:
+            install = "pass --install-ep" if sys.platform == "win32" else "install AMD's plugin wheel"
+            return f"{lack} With an AMD GPU, {install}, or name the plugin with --ep-library."
+        return lack
+    mode = mode_of(name, traits)
+    if not mode.context:
         return None
-    instead = "Use cache_dir." if kind.cache_option else "Export the model with named or fixed dimensions."
-    if unnamed := [spec.name for spec in inputs if spec.dims is None or None in spec.dims]:
-        return f"EPContext needs fixed shapes, and '{unnamed[0]}' has a dimension with no name to pin. {instead}"
-    if kind.cache_option and (scalars := [spec.name for spec in inputs if spec.dims == ()]):
-        return f"AMD's EPContext cannot take the scalar input '{scalars[0]}'. {instead}"
-    if mode.embedded and plan.model.size >= PROTOBUF_LIMIT:
+    instead = "Use cache_dir." if traits.cache_option else "Export the model with named or fixed dimensions."
+    for spec in inputs:
+        if spec.dims is None or any(not isinstance(dim, int) and dim not in job.dims for dim in spec.dims):
+            return f"EPContext needs fixed shapes, and '{spec.name}' has a dimension with no name to pin. {instead}"
+        if traits.cache_option and spec.dims == ():
+            return f"AMD's EPContext cannot take the scalar input '{spec.name}'. {instead}"
+    if mode.embedded and model.size >= PROTOBUF_LIMIT:
         return "the model is over 2 GB, which is the most that one ONNX file holds. Use epcontext."
-    if kind.cache_option and fresh and fresh.placed.partitions > 1:
+    if traits.cache_option and fresh and fresh.placed.partitions > 1:
         return f"the model is in {fresh.placed.partitions} partitions, and AMD's EPContext loads only one. {instead}"
     return None
 
 
-def modes_of(kind: Kind) -> list[str]:
-    return [*kind.recipes, "safe"] if kind.safe else [*kind.recipes]
+def shapes_depend_on_data(cold: Start | Failure) -> bool:
+    """Of an EPContext start on AMD's plugin. Newer releases refuse such a model; older ones write no program."""
+    if isinstance(cold, Failure):
+        return "dynamic input shapes" in cold.text
+    return bool(cold.placed.on_provider and cold.placed.on_cpu and not matching(cold.created, "*.mxr"))
 
 
-def mode_of(name: str, kind: Kind) -> Mode:
-    return MODES[kind.safe if name == "safe" and kind.safe else name]
-
-
-# ======================================================================================================================
-# 7. Running the modes
-# ======================================================================================================================
+# ==================================================================================================
+# 10. Running the modes and the audit
+# ==================================================================================================
 
 LEDGER = "written-by-mxr-cache-example.json"
 
 
-def start(plan: Plan, what: str, job: Job, pinned: bool, compiles: bool) -> Start | Failure:
+class Audit(NamedTuple):
+    path: Path  # --check-cache
+    mode: str  # the mode that makes that kind of cache
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    model: Model
+    modes: list[str]
+    audit: Audit | None
+    tolerance: Tolerance
+    children: Children
+    work: Path  # where the starts write
+    out_dir: Path | None
+
+
+@dataclass
+class Findings:
+    """All that is known so far, so that a run which fails can still report it."""
+
+    notes: list[str]
+    step: str = "reading the flags"
+    setup: Setup | None = None
+    model: Path | None = None
+    generated: bool = False
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    placed: Placement | None = None
+    fresh: Timing | None = None
+    vs_cpu: Match | None = None
+    rows: list[Row] = field(default_factory=list)
+    error: str | None = None
+
+
+def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     say(f"{what}...")
     job.folder.mkdir(exist_ok=True)
-    # Launching the next process alongside a load, which is short, would show in its time.
-    result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what, launch_next=compiles)
-    if isinstance(result, Failure) and shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
-        return result._replace(text=f"{result.text} (No space left)")
-    if isinstance(result, Start) and result.latency and result.latency.unbound:
-        log.warning("I/O binding was not timed: %s", result.latency.unbound)
-    return result
+    job.inputs.with_name("placed").unlink(missing_ok=True)
+    result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
+    if isinstance(result, Start):
+        if result.latency and result.latency.unbound:
+            log.warning("I/O binding was not timed: %s", result.latency.unbound)
+        return result
+    placed = last_placement(job)
+    text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
+    if result.died and not result.exhausted and placed and placed.on_cpu and placed.on_provider:
+        operators = ", ".join(sorted(set(placed.on_cpu)))
+        text += f". AMD's plugin can crash where the GPU feeds a node on the CPU: replace {operators}" * (
+            job.setup.traits.name == "amdgpu"
+        )
+    if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
+        return replace(result, text=f"{text} (No space left)", exhausted=True)
+    return replace(result, text=text)
 
 
-def backdate(folder: Path) -> Files:
-    """Age the files by a minute, so that a rewrite shows even where the clock of the file system is coarse."""
-    for name, (_, mtime) in list_files(folder).items():
-        os.utime(folder / name, ns=(mtime - 60 * 10**9,) * 2)
-    return list_files(folder)
+def last_placement(job: Job) -> Placement | None:
+    """Of the last start, if it got as far as having a session."""
+    note = job.inputs.with_name("placed")
+    return cast(Placement, load_message(note)) if note.exists() else None
 
 
-def run_mode(name: str, plan: Plan, fresh: Start) -> Row:
-    mode, folder = mode_of(name, plan.job.setup.provider.kind), plan.work / name
-    job = replace(plan.job, mode=name, folder=folder)
-    cold_job = job if mode.export else replace(job, runs=0)
-    cold = start(plan, f"{name}: cold start, compiling", cold_job, mode.pinned, compiles=True)
+def run_mode(name: str, plan: Plan, reference: Reference) -> Row:
+    traits, folder = plan.job.setup.traits, plan.work / name
+    mode, job = mode_of(name, traits), replace(plan.job, mode=name, folder=folder)
+    cold = run_start(plan, f"{name}: cold start, compiling", job if mode.export else replace(job, runs=0), mode.pinned)
+    if mode.context and traits.cache_option and shapes_depend_on_data(cold):
+        return Row(name, "skipped", "a partition has an input whose shape depends on the data. Use cache_dir.")
     if mode.embedded:  # a copy is left beside the model; without it, a load proves the embedding
         for leftover in folder.glob("*.mxr"):
             leftover.unlink()
-    before, warm = backdate(folder), None
+    backdate(folder)
+    before, warm = list_files(folder), None
     if isinstance(cold, Start) and matching(before, mode.program) and not mode.export:
-        warm = start(plan, f"{name}: warm start", job, mode.pinned, compiles=False)
-    row = judge(name, mode, Trial(cold, warm, before, list_files(folder)), fresh, plan)
+        warm = run_start(plan, f"{name}: warm start", job, mode.pinned)
+    row = judge(name, mode, Trial(cold, warm, before, list_files(folder)), reference)
     try:
         if plan.out_dir and before:
             row = replace(row, kept=keep(folder, plan.out_dir, [plan.model.path, plan.audit and plan.audit.path]))
@@ -1808,224 +3199,361 @@ def keep(folder: Path, out_dir: Path, in_use: list[Path | None]) -> Path:
         target = out_dir / f"{folder.name}-{number}"
 
 
-def audit_file(audit: Audit, plan: Plan, fresh: Start) -> Row:
+def locate_cache(path: Path) -> Path:
+    """The folder of .mxr files or the compiled model that `path` is, or that lies alone below it."""
+    if not path.is_dir():
+        return path
+    os.scandir(path).close()  # an unreadable folder must not pass for an empty one
+    if any(path.glob("*.mxr")) and not ENTRY_NAME.fullmatch(path.name):
+        return path
+    below = [file for depth in ("", "*/", "*/*/") for file in path.glob(f"{depth}*")]
+    models = {file for file in below if file.name == "optimized.onnx" or file.name.endswith("ctx.onnx")}
+    folders = {file.parent for file in below if file.suffix == ".mxr"} - {file.parent for file in models}
+    ours = {file.parent for file in below if ENTRY_NAME.fullmatch(file.parent.name)}
+    found = sorted(place for place in models | folders if ours.isdisjoint((place, place.parent)))
+    if len(found) > 1:
+        raise UserError(f"{path} holds several caches. Pass --check-cache one of: {', '.join(map(str, found))}.")
+    if found:
+        log.warning("The cache in %s is %s.", path, found[0])
+        return found[0]
+    if ours:
+        raise UserError(
+            f"{path} belongs to cached_session(), which checks its entries at each start. To test that, pass --mode "
+            "safe in place of --check-cache."
+        )
+    return path
+
+
+def read_cache(path: Path, model: Path) -> tuple[str | None, str]:
+    """The mode that makes a cache like this one, or None for a file too damaged to tell; and who compiled it."""
+    import filecmp
+
+    if path.is_dir():
+        return "cache_dir", ""
+    if not path.is_file() or path.suffix.lower() == ".mxr":
+        raise UserError(f"--check-cache needs a folder of .mxr files or a compiled ONNX file, and {path} is neither.")
+    path.open("rb").close()  # what we may not read is not damaged
+    if model.is_file() and filecmp.cmp(path, model, shallow=False):
+        raise UserError(f"{path} is the model itself. Give --check-cache the compiled file, and --model the original.")
+    try:
+        compiled = read_model(path)
+    except UserError as error:
+        if isinstance(error.__cause__, PermissionError):
+            raise
+        return None, ""
+    for program in filter(os.path.isfile, (path.parent / name for name in compiled.programs)):
+        program.open("rb").close()
+    return "epcontext" if "EPContext" in compiled.operators else "optimized_model", compiled.compiled_by
+
+
+def audit_file(audit: Audit, plan: Plan, reference: Reference) -> Row:
     """Open a context model or an optimized model where it is. Opening one never writes to it."""
     mode, before = MODES[audit.mode]._replace(program="*"), audit.path.stat()
     setup = plan.job.setup if mode.context else replace(plan.job.setup, optimization="disable")
-    job = replace(plan.job, setup=setup, model=audit.path, folder=plan.work / "existing")
-    warm = start(plan, "existing: loading", job, mode.pinned, compiles=False)
+    job = replace(plan.job, setup=setup, model=audit.path, folder=plan.work / "existing", probed=plan.model.inputs)
+    warm = run_start(plan, "existing: loading", job, mode.pinned)
     files = [{audit.path.name: (stat.st_size, stat.st_mtime_ns)} for stat in (before, audit.path.stat())]
-    return judge_existing(mode, Trial(None, warm, *files), fresh, plan)
+    return judge_existing(mode, Trial(None, warm, *files), reference)
 
 
-def audit_folder(folder: Path, plan: Plan, fresh: Start, fresh_pinned: bool) -> Row:
-    """Only a compile tells which files are this model's, and pinned dimensions give other names than open ones."""
-    if fresh.placed.all_on_cpu:
-        return Row("existing", "failed", ON_THE_CPU, loaded=False)
-    present = {path.name for path in folder.glob("*.mxr")}
-    names = {fresh_pinned: present & list_files(plan.work / "fresh").keys()}
-    rows = []
-    if plan.job.dims and present - names[fresh_pinned]:
-        what = f"existing: compiling with {'open' if fresh_pinned else 'pinned'} dimensions"
-        job = replace(plan.job, mode="cache_dir", folder=plan.work / "names", runs=0)
-        if isinstance(failure := start(plan, what, job, not fresh_pinned, compiles=True), Failure):
-            rows.append(Row("existing", "inconclusive", f"could not be checked: {advise(failure.text)}"))
-        names[not fresh_pinned] = present & list_files(job.folder).keys()
-    rows += [
-        try_copies([folder / name for name in found], plan, fresh, pinned) for pinned, found in names.items() if found
-    ]
-    if others := [*present.difference(*names.values()), *folder.glob("*.onnx")]:
-        log.warning("%d other file(s) were not checked: repeat this for each --dim and context model.", len(others))
+def audit_folder(folder: Path, plan: Plan, reference: Reference, fresh_pinned: bool) -> Row:
+    """Only a compile tells which files are this model's, and each way of opening it gives other names."""
+    if reference.fresh.placed.all_on_cpu:
+        return Row("existing", "inconclusive", ON_THE_CPU, loaded=False)
+    unclaimed = {path.name for path in folder.glob("*.mxr")}
+    rows: list[Row] = []
+    pinnings = [fresh_pinned, not fresh_pinned] if plan.job.dims else [fresh_pinned]
+    for from_bytes, pinned in itertools.product((False, True), pinnings):
+        if not unclaimed or (from_bytes and (rows or plan.model.data)):
+            break
+        job, compiled = (
+            replace(plan.job, mode="cache_dir", from_bytes=from_bytes),
+            cast(Start | Failure, reference.fresh),
+        )
+        if (from_bytes, pinned) != (False, fresh_pinned):
+            way = f"{'pinned' if pinned else 'open'} dimensions{', from bytes' if from_bytes else ''}"
+            with temporary_folder(plan.work) as names:
+                compiled = run_start(
+                    plan, f"existing: compiling with {way}", replace(job, folder=names, runs=0), pinned
+                )
+        if isinstance(compiled, Failure):
+            rows.append(Row("existing", "inconclusive", f"could not be checked: {advise(compiled.text)}"))
+        elif unclaimed & compiled.files.keys():
+            programs = [folder / name for name in unclaimed & compiled.files.keys()]
+            rows.append(audit_copies(programs, plan, reference, job, pinned))
+            unclaimed -= compiled.files.keys()
+    others = len(unclaimed) + len(list(folder.glob("*.onnx")))
+    if others:
+        log.warning("%d other file(s) were not checked: repeat this for each --dim and context model.", others)
     cure = "Give the file name, --dim and --optimization that your application uses, or run it once to fill the cache"
-    if entries(folder, "mxr"):
-        cure = "This folder belongs to cached_session(), which checks its entries at each start"
-    missing = Row("existing", "failed", f"{NO_ENTRY}. {cure}.", loaded=False)
+    missing = Row("existing", "inconclusive", f"{NO_ENTRY}. {cure}.", loaded=False)
     return max(rows, key=lambda row: ("ok", "inconclusive", "failed").index(row.status), default=missing)
 
 
-def try_copies(programs: list[Path], plan: Plan, fresh: Start, pinned: bool) -> Row:
+def audit_copies(programs: list[Path], plan: Plan, reference: Reference, job: Job, pinned: bool) -> Row:
     """Copies, since the provider rewrites a file that it cannot load."""
     with temporary_folder(plan.work) as copies:
-        for program in programs:
-            shutil.copyfile(program, copies / program.name)
-        before, job = backdate(copies), replace(plan.job, mode="cache_dir", folder=copies)
-        warm = start(plan, "existing: loading", job, pinned, compiles=False)
-        return judge_existing(MODES["cache_dir"], Trial(None, warm, before, list_files(copies)), fresh, plan)
+        copy_files([program.name for program in programs], programs[0].parent, copies)
+        backdate(copies)
+        before = list_files(copies)
+        warm = run_start(plan, "existing: loading", replace(job, folder=copies, probed=plan.model.inputs), pinned)
+        after = warm.files if isinstance(warm, Start) else list_files(copies)
+        return judge_existing(MODES["cache_dir"], Trial(None, warm, before, after), reference)
 
 
-def run_plan(plan: Plan) -> tuple[Start | None, list[Row]]:
-    """One fresh compile, then the audit and each mode."""
-    kind, audit = plan.job.setup.provider.kind, plan.audit
-    possible = [name for name in plan.modes if not ruled_out(name, plan, None)] + ([audit.mode] if audit else [])
-    if not possible:
-        return None, [Row(name, "skipped", ruled_out(name, plan, None)) for name in plan.modes]
-    pinned = any(mode_of(name, kind).pinned for name in possible)
-    of_folder = audit and audit.mode == "cache_dir"  # then compile into an empty folder, to learn the files' names
-    job = replace(plan.job, mode="cache_dir" if of_folder else None, folder=plan.work / "fresh")
-    what = "fresh compile" + (", which can take minutes" if kind.cache_option else "")
-    if isinstance(fresh := start(plan, what, job, pinned, compiles=True), Failure):
-        raise UserError(f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}")
-    rows = []
+def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
+    job, audit = replace(plan.job, folder=plan.work / "fresh"), plan.audit
     if audit:
-        rows.append(audit_folder(audit.path, plan, fresh, pinned) if of_folder else audit_file(audit, plan, fresh))
-    for name in plan.modes:
-        try:
-            reason = ruled_out(name, plan, fresh)
-            rows.append(Row(name, "skipped", reason) if reason else run_mode(name, plan, fresh))
-        except OSError as error:
-            rows.append(Row(name, "failed", advise(str(error))))
-    return fresh, rows
+        job = replace(job, probed=plan.model.inputs)
+    if audit and audit.mode == "cache_dir":  # into an empty folder, to learn the files' names
+        job = replace(job, mode="cache_dir")
+    what = "fresh compile, which can take minutes" if job.setup.traits.cache_option else "fresh compile"
+    fresh = run_start(plan, what, job, pinned)
+    found.placed = last_placement(job)
+    if isinstance(fresh, Failure):
+        found.step += ", in run()" if found.placed else ", creating the session"
+        message = f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}"
+        if plan.job.dims and not fresh.died and (found.placed or "ShapeInferenceError" in fresh.text):
+            sizes = " ".join(f"--dim {name}={size}" for name, size in plan.job.dims.items())
+            message += (
+                f" The inputs were {describe_shapes(found.shapes)}, as with {sizes}: set sizes that suit the model."
+            )
+        raise UserError(message)
+    found.fresh = timing_of(fresh, plan.tolerance)
+    if binding_is_wrong(fresh, plan.tolerance):
+        cure = f" Package 1.8.60 has this fault. {UPDATE_PACKAGE}." if job.setup.traits.name == "amdgpu" else ""
+        log.warning("I/O binding gives wrong outputs, cached or not: use numpy arrays.%s", cure)
+    return Reference(fresh, plan.model, job.setup, plan.tolerance)
 
 
-# ======================================================================================================================
-# 8. The report
-# ======================================================================================================================
+def describe_shapes(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
 
 
-def printable(text: str) -> str:
-    """Names in a model are anybody's text: escape whatever could steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def show_status(text: str) -> None:
-    """One line that is overwritten in place, on a terminal only."""
-    if sys.stderr.isatty():
-        print(f"\r{text[:78]:78}\r", end="", file=sys.stderr, flush=True)
-
-
-def times_json(start: Start | Failure | None, tolerance: Tolerance) -> dict[str, Any] | None:
-    if not isinstance(start, Start):
+def compare_with_cpu(plan: Plan, reference: Reference) -> Match | None:
+    """A fresh compile can itself be wrong, and then every mode agrees with it."""
+    shared = {key: value for key, value in plan.job.setup.options.items() if key == DATA_FOLDER}
+    job = replace(plan.job, setup=Setup(Provider(CPU), shared), folder=plan.work / "cpu", runs=0)
+    cpu = run_start(plan, "comparing with the CPU", job, pinned=False)
+    if isinstance(cpu, Failure):
+        log.warning("The CPU cannot run this model, so nothing checks the fresh compile itself: %s", cpu.text)
         return None
-    times: dict[str, Any] = {"create_s": start.create_s, "first_run_s": start.first_run_s}
-    if start.latency:
-        (numpy_s, device_s, device, *_), bound = start.latency, judge_binding(start, tolerance)
-        times["benchmark"] = dict(numpy_s=numpy_s, device_s=device_s, device=device, outputs=bound and bound.verdict)
+    match = judge_against_cpu(reference, cpu)
+    if match.verdict == "different":
+        log.warning("The fresh compile disagrees with the CPU: %s. Do not trust this GPU's answers yet.", match.why)
+    return match
+
+
+def run_plan(plan: Plan, found: Findings) -> None:
+    """One fresh compile, then the audit and each mode."""
+    traits, audit = plan.job.setup.traits, plan.audit
+    reasons = {name: ruled_out(name, plan.job, plan.model, None) for name in plan.modes}
+    possible = [name for name in plan.modes if not reasons[name]] + ([audit.mode] if audit else [])
+    if not possible:
+        found.rows = [Row(name, "skipped", reason) for name, reason in reasons.items()]
+        return
+    found.step, pinned = "the fresh compile", any(mode_of(name, traits).pinned for name in possible)
+    reference = compile_fresh(plan, found, pinned)
+    if traits != CPU:
+        found.step = "the comparison with the CPU"
+        found.vs_cpu = compare_with_cpu(plan, reference)
+    found.step = "the audit"
+    if audit and audit.mode == "cache_dir":
+        found.rows.append(audit_folder(audit.path, plan, reference, pinned))
+    elif audit:
+        found.rows.append(audit_file(audit, plan, reference))
+    for name in plan.modes:
+        found.step, reason = f"the mode {name}", ruled_out(name, plan.job, plan.model, reference.fresh)
+        try:
+            found.rows.append(Row(name, "skipped", reason) if reason else run_mode(name, plan, reference))
+        except OSError as error:
+            found.rows.append(Row(name, "failed", advise(error)))
+
+
+# ==================================================================================================
+# 11. The report: the findings as JSON, or as text. Printing decides nothing
+# ==================================================================================================
+
+
+def timing_json(timing: Timing | None) -> dict[str, Any] | None:
+    if timing is None:
+        return None
+    times: dict[str, Any] = {"create_s": timing.create_s, "first_run_s": timing.first_run_s}
+    if timing.latency:
+        times["benchmark"] = {
+            "numpy_s": timing.latency.numpy_s,
+            "device_s": timing.latency.device_s,
+            "device": timing.latency.device,
+            "outputs": timing.binding and timing.binding.verdict,
+        }
     return times
 
 
-def as_json(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) -> str:
-    setup, provider = plan.job.setup, plan.job.setup.provider
-    report = {
-        "schema": 1,
-        "provider": {
-            "name": provider.kind.name,
-            "library": provider.library and str(provider.library),
+def row_json(row: Row) -> dict[str, Any]:
+    return {
+        "mode": row.mode,
+        "status": row.status,
+        "reason": row.reason,
+        "loaded_from_disk": row.loaded,
+        "evidence": row.evidence,
+        "outputs": row.match and row.match.verdict,
+        "max_abs_diff": row.match and row.match.max_abs_diff,
+        "cold": timing_json(row.cold),
+        "warm": timing_json(row.warm),
+        "files": [{"name": name, "bytes": size} for name, (size, _) in row.files.items()],
+        "folder": row.kept and str(row.kept),
+    }
+
+
+def as_json(found: Findings) -> str:
+    versions = {"script": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    report: dict[str, Any] = {"schema": 1, "versions": versions | {"onnxruntime": ort.__version__}}
+    setup, placed, notes = found.setup, found.placed, found.notes
+    if found.error:
+        report |= {"error": found.error, "step": found.step}
+    if setup:
+        notes = [f"Passed over {what}" for what in passed_over(setup.provider, mirrors=False)] + notes
+        report["provider"] = {
+            "name": setup.traits.name,
+            "library": setup.provider.library and str(setup.provider.library),
             "onnxruntime": ort.__version__,
-            "fallback_reason": provider.fallback_reason,
-            "device": provider.device,
+            "fallback_reason": setup.provider.fallback_reason,
+            "device": setup.provider.device,
             "options": setup.options,
             "variables": program_variables(),
             "optimization": setup.optimization,
-        },
-        "model": {
-            "path": plan.model.path.name if plan.generated else str(plan.model.path),
-            "generated": plan.generated,
-            "inputs": plan.shapes,
-            "nodes_on_provider": fresh and len(fresh.placed.on_provider),
-            "nodes_left_on_cpu": fresh and len(fresh.placed.on_cpu),
-            "operators_left_on_cpu": fresh and sorted(set(fresh.placed.on_cpu)),
-        },
-        "fresh": times_json(fresh, plan.tolerance),
-        "modes": [
-            {
-                "mode": row.mode,
-                "status": row.status,
-                "reason": row.reason,
-                "loaded_from_disk": row.loaded,
-                "evidence": row.evidence,
-                "outputs": row.match and row.match.verdict,
-                "max_abs_diff": row.match and row.match.max_abs_diff,
-                "cold": times_json(row.trial.cold, plan.tolerance),
-                "warm": times_json(row.trial.warm, plan.tolerance),
-                "files": [{"name": name, "bytes": size} for name, (size, _) in row.trial.before.items()],
-                "folder": row.kept and str(row.kept),
-            }
-            for row in rows
-        ],
-        "notes": notes,
-    }
+        }
+    if found.model:
+        report["model"] = {
+            "path": found.model.name if found.generated else str(found.model),
+            "generated": found.generated,
+            "inputs": found.shapes,
+            "nodes_on_provider": placed and len(placed.on_provider),
+            "nodes_left_on_cpu": placed and len(placed.on_cpu),
+            "operators_left_on_cpu": placed and sorted(set(placed.on_cpu)),
+        }
+    report["fresh"] = timing_json(found.fresh)
+    if found.fresh:
+        vs_cpu = found.vs_cpu
+        report["fresh"]["vs_cpu"] = vs_cpu and {"outputs": vs_cpu.verdict, "max_abs_diff": vs_cpu.max_abs_diff}
+    report |= {"modes": list(map(row_json, found.rows)), "notes": notes}
     return json.dumps(report, indent=2, allow_nan=False)
 
 
-def header_lines(plan: Plan, fresh: Start | None) -> list[str]:
-    setup, provider, graph = plan.job.setup, plan.job.setup.provider, None
-    if fresh and (fresh.placed.on_provider or fresh.placed.on_cpu):
-        taken, left = len(fresh.placed.on_provider), fresh.placed.on_cpu
-        graph = f"{taken} of {taken + len(left)} nodes ({100 * taken // (taken + len(left))}%) on the provider"
-        graph += f"; left on the CPU: {', '.join(sorted(set(left)))}" if left else ""
-    settings = {"optimization": setup.optimization} | setup.options | program_variables()
-    fields = {
-        "Provider": provider.kind.name + (f" ({provider.fallback_reason})" if provider.fallback_reason else ""),
-        "Library": provider.library,
-        "Device": provider.device,
-        "Versions": f"onnxruntime {ort.__version__}, Python {sys.version.split()[0]}, this script {__version__}",
-        "Settings": ", ".join(f"{key}={value}" for key, value in settings.items()),
-        "Model": "ResNet-50, generated with seeded weights" if plan.generated else plan.model.path,
-        "Inputs": ", ".join(f"{name} {shape}" for name, shape in plan.shapes.items()),
-        "Graph": graph,
-    }
-    return [f"{label:<10}{value}" for label, value in fields.items() if value]
+def passed_over(provider: Provider, mirrors: bool = True) -> list[str]:
+    left_out = [f"adapter {number}: a mirror of another GPU." for number in provider.mirrors if mirrors]
+    return [*provider.passed_over, *left_out]
 
 
-def table_lines(fresh: Start | None, rows: list[Row]) -> list[str]:
-    def total(start: Start | Failure | None) -> float:
-        return start.create_s + start.first_run_s if isinstance(start, Start) else 0
+def describe_match(match: Match) -> str:
+    return match.verdict if match.max_abs_diff is None else f"{match.verdict} ({match.max_abs_diff:.2g})"
+
+
+def header_lines(found: Findings) -> list[str]:
+    fields: list[tuple[str, object]] = []
+    if found.setup:
+        provider = found.setup.provider
+        settings = {"optimization": found.setup.optimization} | found.setup.options | program_variables()
+        why = f" ({provider.fallback_reason})" if provider.fallback_reason else ""
+        fields += [("Provider", provider.traits.name + why), ("Library", provider.library), ("Device", provider.device)]
+        fields += [("Passed over", what) for what in passed_over(provider)]
+        fields += [("Settings", ", ".join(f"{key}={value}" for key, value in settings.items()))]
+    versions = f"onnxruntime {ort.__version__}, Python {platform.python_version()}, this script {__version__}"
+    fields += [
+        ("Versions", f"{versions}, {platform.system()} {platform.release()}"),
+        ("Model", "ResNet-50, generated with seeded weights" if found.generated else found.model),
+        ("Inputs", describe_shapes(found.shapes)),
+        ("Graph", found.placed and (found.placed.on_provider or found.placed.on_cpu) and found.placed),
+        ("Fresh vs CPU", found.vs_cpu and describe_match(found.vs_cpu)),
+        ("Stopped at", found.error and found.step),
+    ]
+    return [f"{label:<14}{value}" for label, value in fields if value]
+
+
+def describe_size(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
+def table_lines(found: Findings) -> list[str]:
+    def total(timing: Timing | None) -> float:
+        return timing.create_s + timing.first_run_s if timing else 0
 
     def line(*cells: object) -> str:
         return "{:<19}{:<13}{:>8}{:>8}{:>9}  {:<10}{:<22}{:>9}".format(*(cell or "-" for cell in cells)).rstrip()
 
     lines = [
-        line(*"    ", "speed-up", "loaded", "outputs vs fresh", " "),
+        line(" ", " ", " ", " ", "speed-up", "loaded", "outputs vs fresh", " "),
         line("mode", "status", "cold s", "warm s", "vs fresh", "from disk", "(largest difference)", "size"),
         "-" * 100,
-        line("fresh compile", None, fresh and f"{total(fresh):.2f}", *[None] * 5),
+        line("fresh compile", None, found.fresh and f"{total(found.fresh):.2f}", None, None, None, None, None),
     ]
-    for row in rows:
-        cold, warm = total(row.trial.cold), total(row.trial.warm)
-        speed = row.loaded and f"{total(fresh) / warm:.1f}x"
-        loaded = {True: "yes", False: "no", None: None if row.status == "skipped" else "unknown"}[row.loaded]
-        gap = f" ({row.match.max_abs_diff:.2g})" if row.match and row.match.max_abs_diff is not None else ""
-        size = sum(size for size, _ in row.trial.before.values())
-        unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-        lines.append(line(row.mode, row.status, cold and f"{cold:.2f}", warm and f"{warm:.2f}", speed, loaded,
-                          row.match and row.match.verdict + gap, size and f"{size / scale:.1f} {unit}"))  # fmt: skip
+    for row in found.rows:
+        cold, warm = (timing and f"{total(timing):.2f}" for timing in (row.cold, row.warm))
+        speed = row.loaded and f"{total(found.fresh) / total(row.warm):.1f}x"
+        loaded = row.status != "skipped" and {True: "yes", False: "no", None: "unknown"}[row.loaded]
+        outputs, size = row.match and describe_match(row.match), sum(size for size, _ in row.files.values())
+        lines.append(line(row.mode, row.status, cold, warm, speed, loaded, outputs, size and describe_size(size)))
     return lines
 
 
-def latency_lines(fresh: Start | None, rows: list[Row], tolerance: Tolerance) -> list[str]:
+def latency_lines(found: Findings) -> list[str]:
     lines = []
-    for name, start in [("fresh compile", fresh), *((row.mode, row.trial.warm or row.trial.cold) for row in rows)]:
-        if isinstance(start, Start) and (latency := start.latency):
-            bound = f", {latency.device_s * 1e3:.3f} ms bound on the {latency.device}" if latency.device_s else ""
-            outputs = f" (outputs {match.verdict})" if (match := judge_binding(start, tolerance)) else ""
-            lines.append(f"{name:<19}median {latency.numpy_s * 1e3:.3f} ms with numpy{bound}{outputs}")
+    for name, timing in [("fresh compile", found.fresh), *((row.mode, row.warm or row.cold) for row in found.rows)]:
+        if timing and timing.latency:
+            line = f"{name:<19}median {timing.latency.numpy_s * 1e3:.3f} ms with numpy"
+            if timing.latency.device_s and timing.binding:
+                line += f", {timing.latency.device_s * 1e3:.3f} ms bound on the {timing.latency.device}"
+                line += f" (outputs {timing.binding.verdict})"
+            lines.append(line)
     return lines
 
 
-def as_text(plan: Plan, fresh: Start | None, rows: list[Row], notes: list[str]) -> str:
-    remarks = [f"{row.mode}: {row.reason}" for row in rows if row.reason]
-    remarks += [f"{row.mode}: {row.evidence}" for row in rows if row.evidence and not row.loaded]
-    if (rows[0].mode, rows[0].status) == ("existing", "ok") and rows[0].match:
-        close = rows[0].match.verdict == "close"
-        caveat = " Only within the tolerance, so a slight retraining would pass too." if close else ""
-        remarks.insert(0, f"existing: loads and matches a fresh compile, so keep it for this shape.{caveat}")
-    remarks += [f"{row.mode}: kept in {row.kept}" for row in rows if row.kept] + [f"Note: {note}" for note in notes]
-    blocks = (header_lines(plan, fresh), table_lines(fresh, rows), latency_lines(fresh, rows, plan.tolerance), remarks)
+def remark_lines(found: Findings) -> list[str]:
+    """What happened and what to do. Modes that share a remark share its line."""
+    remarks: dict[str, list[str]] = {}
+    for row in found.rows:
+        remark = row.reason or (None if row.loaded else row.evidence)
+        if (row.mode, row.status) == ("existing", "ok") and row.match:
+            remark = "loads and matches a fresh compile, so keep it for this shape."
+            if row.match.verdict == "close":
+                remark += " Only within the tolerance, so a slight retraining would pass too."
+        if remark:
+            remarks.setdefault(remark, []).append(row.mode)
+    lines = [f"{', '.join(modes)}: {remark}" for remark, modes in remarks.items()]
+    lines += [f"{row.mode}: kept in {row.kept}" for row in found.rows if row.kept]
+    return lines + [f"Note: {note}" for note in found.notes]
+
+
+def as_text(found: Findings) -> str:
+    blocks = (header_lines(found), table_lines(found), latency_lines(found), remark_lines(found))
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
-# ======================================================================================================================
-# 9. The command line
-# ======================================================================================================================
+# ==================================================================================================
+# 12. The command line: flags -> provider, model and inputs -> plan -> findings -> report
+# ==================================================================================================
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+        say(f"error: {message}. See --help.")
+        raise UserError(message)
+
+
+class Notes(logging.Handler):
+    """Shows each warning once, and keeps it for the report."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.lines:
+            self.lines.append(record.getMessage())
+            say(record.getMessage())
 
 
 def number(kind: Callable[[str], float], least: float, text: str) -> float:
@@ -2035,11 +3563,22 @@ def number(kind: Callable[[str], float], least: float, text: str) -> float:
     raise argparse.ArgumentTypeError(f"'{text}' must be a {'whole ' * (kind is int)}number, {least:g} or more")
 
 
-def pair(read_value: Callable[[str], T], split: Callable[[str, str], tuple[str, str, str]], text: str) -> tuple[str, T]:
-    name, equals, value = split(text, "=")
-    if not (name and equals):
+def word(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
+
+
+def option_flag(text: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"'{text}' must have the form KEY=VALUE")
+    return key, str(absolute(value)) if key == DATA_FOLDER and value else value  # each start has its own folder
+
+
+def dim_flag(text: str) -> tuple[str, float]:
+    name, _, size = text.rpartition("=")
+    if not name:
         raise argparse.ArgumentTypeError(f"'{text}' must have the form NAME=VALUE")
-    return name, read_value(value)
+    return name, number(int, 0, size)
 
 
 def parse_flags(argv: list[str]) -> argparse.Namespace:
@@ -2051,16 +3590,16 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)
     many, modes = partial(add, action="append", default=[]), [*MODES, "safe", "all"]
     add("--model", metavar="PATH", type=absolute, default=RESNET_NAME, help="default %(default)s, fetched if missing")
-    add("--provider", metavar="NAME", choices=PROVIDERS, default="auto", help=f"{', '.join(PROVIDERS)}; default auto")
-    add("--ep-library", metavar="PATH", help="a plugin library, or the folder that holds AMD's")
+    add("--provider", metavar="NAME", type=word, choices=PROVIDERS, default="auto", help="%(choices)s; default auto")
+    add("--ep-library", metavar="PATH", type=absolute, help="a plugin library, or the folder that holds AMD's")
     add("--install-ep", action="store_true", help="have Windows ML install AMD's package")
-    add("--device", metavar="N", type=partial(number, int, 0), default=0, help="which of the provider's; default 0")
-    many("--option", metavar="KEY=VALUE", type=partial(pair, str, str.partition), help="a provider option; repeatable")
-    many("--mode", metavar="NAME", choices=modes, help=f"{', '.join(modes)}; repeatable; default: the first three")
-    many("--dim", metavar="NAME=SIZE", type=partial(pair, count, str.rpartition), help="repeatable; default size 1")
+    add("--device", metavar="N", type=partial(number, int, 0), default=0, help="which GPU, less mirrors; default 0")
+    many("--option", metavar="KEY=VALUE", type=option_flag, help="a provider option; repeatable")
+    many("--mode", metavar="NAME", type=word, choices=modes, help="%(choices)s; repeatable; default: the first three")
+    many("--dim", metavar="NAME=SIZE", type=dim_flag, help="a symbolic dimension's size; repeatable; default 1")
     add("--inputs", metavar="FILE.npz", type=absolute, help="your own inputs, in place of seeded random ones")
-    add("--optimization", metavar="LEVEL", choices=LEVELS, default="all", help=f"{', '.join(LEVELS)}; default all")
-    add("--rtol", metavar="X", type=amount, help="relative tolerance for 'close'; default: by the output's type")
+    add("--optimization", metavar="LEVEL", type=word, choices=LEVELS, default="all", help="%(choices)s; default all")
+    add("--rtol", metavar="X", type=amount, help="relative tolerance for 'close'; default: by the precision")
     add("--atol", metavar="X", type=amount, help="absolute tolerance for 'close'; default: by the output's magnitude")
     add("--check-cache", metavar="PATH", type=absolute, help="audit a MIGraphX cache folder or a compiled model file")
     add("--benchmark", metavar="N", type=count, default=0, help="also time N steady inferences")
@@ -2071,98 +3610,115 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def cache_kind(path: Path, model: Path) -> str | None:
-    """The mode that makes a cache like this one. None for a file too damaged to tell."""
-    import filecmp
-
-    if path.is_dir():
-        os.scandir(path).close()  # an unreadable folder must not pass for an empty one
-        return "cache_dir"
-    if not path.is_file() or path.suffix.lower() == ".mxr":
-        raise UserError(f"--check-cache needs a folder of .mxr files or a compiled ONNX file, and {path} is neither.")
-    if model.is_file() and filecmp.cmp(path, model, shallow=False):
-        raise UserError(f"{path} is the model itself. Give --check-cache the compiled file, and --model the original.")
-    with suppress(UserError):
-        return "epcontext" if "EPContext" in read_model(path).operators else "optimized_model"
-    return None
+def install_package(children: Children) -> None:
+    if sys.platform != "win32":
+        raise UserError("--install-ep works on Windows only. Here, install AMD's plugin wheel or use --ep-library.")
+    say("Asking Windows ML to install AMD's package...")
+    needs = "It needs Windows 11 24H2, the driver that Microsoft lists, and a Python not from its Store."
+    message = f"Windows ML could not install AMD's package: {{}} {needs}"
+    children.require(partial(ready_package, download=True), "installing", message)
 
 
-def choose_modes(asked: list[str], kind: Kind, audit: bool) -> list[str]:
-    names = [mode for name in asked for mode in (modes_of(kind) if name == "all" else [name])]
-    if not names and not audit:
-        names = [*DEFAULT_MODES, *([] if kind.recipes.keys() & DEFAULT_MODES else kind.recipes)]
-    return list(dict.fromkeys(names))
-
-
-def note_settings(setup: Setup) -> None:
-    kind = setup.provider.kind
-    if kind == CPU and any(not key.startswith("session.") for key in setup.options):
-        log.warning("The CPU provider ignores provider options.")
-    for name in variables(CACHE_VARIABLE):
-        other = kind.cache_variable not in (None, name) and name.endswith(("_DIR", "_PATH"))
-        cure = f" This provider's cache variable is {kind.cache_variable}." if other else ""
-        log.warning("%s is set. No start sees it, and your cache is not touched.%s", name, cure)
-    if kind.cache_variable and os.environ.get("ORT_MIGRAPHX_CACHE_PATH"):
-        log.warning("ORT_MIGRAPHX_CACHE_PATH is for int8 tables. Programs go to %s.", kind.cache_variable)
-
-
-def choose_setup(flags: argparse.Namespace, children: Children) -> tuple[Setup, Audit | None]:
+def choose_setup(flags: argparse.Namespace, children: Children, found: Findings) -> tuple[Setup, Audit | None]:
+    wish, options = Wish(flags.provider, flags.ep_library, flags.device), dict(flags.option)
+    cache, mode, maker = None, None, ""
+    if flags.check_cache:
+        found.step = "reading the cache"
+        cache = locate_cache(flags.check_cache)
+        mode, maker = read_cache(cache, flags.model)
+    if mode == "optimized_model" and (wish.provider, wish.library) == ("auto", None):
+        wish = wish._replace(provider="cpu")
+    found.step = "finding the provider"
     if flags.install_ep:
-        if sys.platform != "win32":
-            raise UserError("--install-ep works on Windows only. Here, install AMD's plugin wheel or use --ep-library.")
-        say("Asking Windows ML to install AMD's package...")
-        needs = "It needs Windows 11 24H2, the driver that Microsoft lists, and a Python not from its Store."
-        children.must(install_package, "installing", f"Windows ML could not install AMD's package: {{}} {needs}")
-    mode = flags.check_cache and cache_kind(flags.check_cache, flags.model)
-    name = "cpu" if (mode, flags.provider, flags.ep_library) == ("optimized_model", "auto", None) else flags.provider
-    provider = find_provider(
-        name, flags.ep_library, flags.device, lambda p: children.must(partial(probe, p), "loading")
-    )
-    setup, kind = make_setup(provider, dict(flags.option), flags.optimization), provider.kind
-    if not flags.check_cache:
+        install_package(children)
+    brief = replace(children, timeout=flags.timeout or TRIAL_SECONDS)
+    provider = find_provider(wish, partial(list_in_child, brief), partial(prove_in_child, brief, options))
+    found.setup = setup = make_setup(provider, options, flags.optimization)
+    if not cache:
         return setup, None
-    audit = Audit(flags.check_cache, mode or ("epcontext" if "epcontext" in kind.recipes else "optimized_model"))
-    if audit.mode not in kind.recipes:
+    audit = Audit(cache, mode or ("epcontext" if "epcontext" in setup.traits.recipes else "optimized_model"))
+    by_amd = maker == MIGRAPHX_EP.ep_name
+    if maker and setup.traits.name != ("amdgpu" if by_amd else "plugin"):
+        raise UserError(f"{cache} was compiled by {maker}. Pass that plugin's library with --ep-library.")
+    if audit.mode not in setup.traits.recipes:
         why = provider.fallback_reason or "choose the one that made it with --provider or --ep-library"
         raise UserError(
-            f"The provider '{kind.name}' cannot load {audit.path}, a cache of the kind {audit.mode}: {why}."
+            f"The provider '{setup.traits.name}' cannot load {cache}, a cache of the kind {audit.mode}: {why}."
         )
-    if bypass := cache_bypass(setup.options):
-        raise UserError(f"The option {bypass} turns the cache off. Leave it out with --check-cache.")
+    if setup.cache_bypass():
+        raise UserError(f"The option {setup.cache_bypass()} turns the cache off. Leave it out with --check-cache.")
     return setup, audit
 
 
-def obtain_model(path: Path, children: Children) -> Path:
+def choose_modes(asked: list[str], traits: Traits, audit: bool) -> list[str]:
+    names = [mode for name in asked for mode in (modes_of(traits) if name == "all" else [name])]
+    if not names and not audit:
+        names = list(DEFAULT_MODES)
+        if not traits.recipes.keys() & DEFAULT_MODES:
+            names += traits.recipes
+    return list(dict.fromkeys(names))
+
+
+def note_traps(setup: Setup, model: Model) -> None:
+    traits = setup.traits
+    if traits == CPU and any(not key.startswith("session.") for key in setup.options):
+        log.warning("The CPU provider ignores provider options.")
+    for name in variables(CACHE_VARIABLE):
+        other = traits.cache_variable not in (None, name) and name.endswith(("_DIR", "_PATH"))
+        cure = f" This provider's cache variable is {traits.cache_variable}." if other else ""
+        log.warning("%s is set. No start sees it, and your cache is not touched.%s", name, cure)
+    if traits.cache_variable and os.environ.get("ORT_MIGRAPHX_CACHE_PATH"):
+        log.warning("ORT_MIGRAPHX_CACHE_PATH is for int8 tables. Programs go to %s.", traits.cache_variable)
+    is_open = any(spec.dims is None or not all(isinstance(d, int) for d in spec.dims) for spec in model.inputs)
+    if traits.confuses_shapes and is_open:
+        log.warning("With open dimensions, this provider's cache can return another shape's outputs. Pin them all.")
+    if setup.mixes_branches(model):
+        log.warning("A cache can give wrong answers: %s", setup.mixes_branches(model))
+
+
+def obtain_model(path: Path, children: Children, out_dir: Path | None) -> Path:
     """The user's file. For a missing resnet50.onnx, the Model Zoo's, or failing that a generated one."""
     if path.name != RESNET_NAME or os.path.lexists(path) or not path.parent.is_dir():
         return path
     say(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...")
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    url = RESNET_URL.format(hub=os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/"))
     try:
-        download(RESNET_URL.format(hub=hub), path, RESNET_BYTES, RESNET_SHA256)
+        download(url, path, RESNET_BYTES, RESNET_SHA256)
     except OSError as error:
-        log.warning("The download failed (%s), so a generated ResNet-50 takes its place.", error)
         path = children.scratch / "resnet50-generated.onnx"
-        children.must(partial(build_resnet50, path), "generating", "ResNet-50 could not be generated: {}")
+        children.require(partial(build_resnet50, path), "generating", "ResNet-50 could not be generated: {}")
+        snippets = "For the README's snippets, keep it with --out-dir, or use any ONNX model of your own."
+        if out_dir and not os.path.lexists(out_dir / path.name):
+            snippets = f"For the README's snippets, it is kept as {shutil.copy(path, out_dir)}."
+        log.warning("The download failed (%s), so a generated ResNet-50 takes its place. %s", error, snippets)
     return path
 
 
-def make_plan(flags: argparse.Namespace, children: Children, work: Path) -> Plan:
+def make_plan(flags: argparse.Namespace, children: Children, work: Path, found: Findings, watch: Watch) -> Plan:
     """Check all that the user gave us, before any compile."""
-    setup, audit = choose_setup(flags, children)
-    note_settings(setup)
-    model = read_source_model(flags.model if audit else obtain_model(flags.model, children))
+    setup, audit = choose_setup(flags, children, found)
+    found.step = "reading the model"
+    path = found.model = flags.model if audit else obtain_model(flags.model, children, flags.out_dir)
+    found.generated = path != flags.model
+    watch.add(path)
+    model = read_source_model(path, setup.data_folder)
+    for name in model.data:
+        watch.add((setup.data_folder or path.parent) / name)
+    note_traps(setup, model)
+    found.step = "making the inputs"
     feed, dims = make_inputs(model, dict(flags.dim), flags.inputs)
-    save_message(children.scratch / "inputs", feed)
-    job = Job(setup, model.path, dims, children.scratch / "inputs", flags.benchmark)
-    shapes = {name: list(array.shape) for name, array in feed.items()}
-    modes, tolerance = choose_modes(flags.mode, setup.provider.kind, bool(audit)), Tolerance(flags.rtol, flags.atol)
-    return Plan(job, model, model.path != flags.model, shapes, modes, audit, tolerance, children, work, flags.out_dir)
+    found.shapes = {name: list(array.shape) for name, array in feed.items()}
+    job = Job(setup, path, dims, children.scratch / "inputs", flags.benchmark)
+    save_message(job.inputs, feed)
+    tolerance = Tolerance(flags.rtol, flags.atol, model.half or bool(setup.switched_on("fp16_enable", "bf16_enable")))
+    modes = choose_modes(flags.mode, setup.traits, bool(audit))
+    return Plan(job, model, modes, audit, tolerance, children, work, flags.out_dir)
 
 
-def run(flags: argparse.Namespace, notes: list[str]) -> int:
+def check(flags: argparse.Namespace, found: Findings) -> None:
+    """Fill in the findings, or raise if nothing could be checked."""
     with ExitStack() as stack:
-        work = scratch = stack.enter_context(temporary_folder(absolute(tempfile.gettempdir())))
+        work = scratch = stack.enter_context(temporary_folder())
         if flags.out_dir:
             if flags.check_cache and flags.out_dir.resolve().is_relative_to(flags.check_cache.resolve()):
                 raise UserError("--out-dir lies in the cache that is being checked. Choose another folder.")
@@ -2171,40 +3727,64 @@ def run(flags: argparse.Namespace, notes: list[str]) -> int:
                 work = stack.enter_context(temporary_folder(flags.out_dir, 0o777))
             except OSError as error:
                 raise UserError(f"--out-dir cannot be written: {error}. Choose another folder.") from error
-        plan = make_plan(flags, stack.enter_context(closing(Children(scratch, flags.timeout))), work)
-        fresh, rows = run_plan(plan)
-    print((as_json if flags.json else as_text)(plan, fresh, rows, notes), flush=True)
-    statuses = {row.status for row in rows} - {"skipped"}
-    if not statuses:
-        raise UserError(f"No mode could run. {rows[0].mode}: {rows[0].reason}")
-    return 0 if statuses == {"ok"} else 1
+        watch = Watch()
+        stack.callback(watch.require_still)  # or each start may have seen another model, and no verdict holds
+        children = Children(scratch, child_environment(), flags.timeout)
+        run_plan(make_plan(flags, children, work, found, watch), found)
+
+
+def exit_code(flags: argparse.Namespace, found: Findings) -> int:
+    """Run the check. Whatever stops it becomes the findings' error."""
+    try:
+        check(flags, found)
+    except KeyboardInterrupt:
+        found.error, found.rows = "Interrupted.", []
+        return 130
+    except UserError as error:
+        found.error = str(error)
+    except ImportError as error:
+        found.error = f"{error}. Install what the first lines of this file list."
+    except Exception as error:
+        found.error = advise(f"{type(error).__name__}: {error}")
+    statuses = {row.status for row in found.rows} - {"skipped"}
+    if found.error:
+        found.rows = []
+    elif statuses:
+        return 0 if statuses == {"ok"} else 1
+    else:
+        found.step, found.error = (
+            "choosing the modes",
+            f"No mode could run. {found.rows[0].mode}: {found.rows[0].reason}",
+        )
+    return 2
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if len(argv) == 2 and argv[0] == "--child":
-        return child_main(Path(argv[1]))
+    if len(argv) == 3 and argv[0] == "--child":
+        return child_main(Path(argv[1]), argv[2])
+    try:
+        flags = parse_flags(argv)
+    except UserError:
+        return 2
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    for ending in signal.Signals:  # after these, clean up as after Ctrl-C
-        if ending.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
-    notes = Notes(logging.WARNING)
-    log.addHandler(notes)
-    try:
-        return run(parse_flags(argv), notes.lines)
-    except KeyboardInterrupt:
-        say("Interrupted.")
-        return 130
-    except ModuleNotFoundError as error:
-        say(f"error: the package {error.name} is missing. Install what the first lines of this file list.")
-    except (OSError, MemoryError) as error:
-        say(f"error: {advise(f'{type(error).__name__}: {error}')}")
-    except UserError as error:
-        say(f"error: {error}")
-    finally:
-        log.removeHandler(notes)
-    return 2
+    with ExitStack() as undo:
+        for ending in signal.Signals:  # after these, clean up as after Ctrl-C
+            if ending.name in ("SIGTERM", "SIGHUP", "SIGBREAK") and signal.getsignal(ending) == signal.SIG_DFL:
+                with suppress(ValueError):  # only the main thread may
+                    undo.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
+        notes = Notes()
+        log.addHandler(notes)
+        undo.callback(log.removeHandler, notes)
+        found = Findings(notes.lines)
+        code = exit_code(flags, found)
+    if flags.json or found.rows:
+        print(as_json(found) if flags.json else as_text(found), flush=True)
+    if found.error:
+        for line in [*header_lines(found), f"error: {found.error}"]:
+            say(line)
+    return code
 
 
 if __name__ == "__main__":

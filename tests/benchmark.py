@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import psutil
-from harness import CPU, ROOT, SCRIPT, finish, spawn
+from support.harness import CPU, ROOT, SCRIPT, finish, spawn, standin
 
 sys.path.insert(0, str(ROOT))
-import models
+from support import models
 
 import mxr_cache_example as script
 
@@ -49,8 +49,18 @@ print(tracemalloc.get_traced_memory()[1] or time.perf_counter() - began)
 """
 
 
-def run(*arguments):
-    result = finish(spawn(CPU, *arguments))
+GUARD = f"""
+import sys, timeit, numpy as np; {IMPORT}
+session = script.cached_session(sys.argv[1], sys.argv[2], ep_library=sys.argv[3])
+feed, unguarded = {{"x": np.ones((1, 32), np.float32)}}, super(script.GuardedSession, session).run
+session.run(None, feed)
+rounds = [[timeit.timeit(lambda: run(None, feed), number=200) / 200 for run in (session.run, unguarded)] for _ in range(51)]
+print((np.median(rounds, axis=0) * 1e6).tolist())
+"""
+
+
+def run(*arguments, backend=CPU):
+    result = finish(spawn(backend, *arguments))
     assert result.code == 0, result.err
     return result.out
 
@@ -98,7 +108,7 @@ def main(folder, rounds):
         rounds, reported(PLAIN, resnet), reported(LOAD, saved), reported(CACHED, resnet, cache)
     )
     show("no cache / warm cached_session()", plain, cached, "at least 4")
-    show("warm cached_session() / unchecked load", cached, unchecked, "at most 1.4")
+    show("warm cached_session() / unchecked load", cached, unchecked, "at most 1.25")
 
     def bare():
         (out := folder / "bare").mkdir()
@@ -109,7 +119,7 @@ def main(folder, rounds):
     show(
         "a whole run / bare processes, same starts",
         *medians(rounds, wall((SCRIPT, "--model", resnet, *CPU.flags)), bare),
-        "at most 1.3",
+        "at most 1.6",
     )
     show(
         "--help / import onnxruntime",
@@ -118,6 +128,10 @@ def main(folder, rounds):
     )
     tiny = models.dense(folder / "tiny.onnx")
     show("the parent's memory: ResNet-50 / a 2 kB model", parent_memory(resnet), parent_memory(tiny), "about 1", "MB")
+
+    amd, open_model = standin(folder / "plugin"), models.dense(folder / "open.onnx", batch="N")
+    guarded, unguarded = json.loads(run("-c", GUARD, open_model, cache, amd.library, backend=amd))
+    show("a known shape on the stand-in: guarded / not", guarded, unguarded, "at most 20 us more", "us")
 
     large, small = (models.tables(folder / str(count) / "m.onnx", count, 25_000, filled=True) for count in (10, 1))
     for what, target, unit, scale in (("time", "at most 10", "s", 1), ("heap", "about 1", "MB", 1e6)):

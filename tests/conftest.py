@@ -6,9 +6,8 @@ from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import harness
-import models
 import pytest
+from support import harness, models
 
 import mxr_cache_example as script
 
@@ -54,13 +53,34 @@ def standin(tmp_path):
 @pytest.fixture
 def amd(standin):
     """The real plugin if MXR_TEST_EP_LIBRARY names it, or else the stand-in."""
-    return harness.Backend("amd", script.plugin_at(REAL_AMD).library) if REAL_AMD else standin
+    return (
+        standin
+        if not REAL_AMD
+        else harness.Backend("amd", script.plugin_at(REAL_AMD).library, env={"STANDIN_LOG": standin.env["STANDIN_LOG"]})
+    )
 
 
 @pytest.fixture(params=["real"] if REAL_AMD else ["amdgpu-ep", "migraphx-ep"])
 def each_amd(request, amd, tmp_path):
     """For behaviour in which AMD's two libraries differ."""
     return amd if REAL_AMD else harness.standin(tmp_path / "each plugin", request.param)
+
+
+@pytest.fixture
+def refused(standin, tmp_path):
+    """Runs the command, which must stop before any compile, with one line of error, and lose nothing."""
+
+    def run(message, model, *flags, backend=standin, parsed=True, **popen):
+        before = harness.contents(tmp_path)
+        result = harness.check(backend, model, *flags, **popen)
+        assert (result.code, standin.events("compile")) == (2, 0), result.err
+        (error,) = (line for line in result.err.splitlines() if line.startswith("error: "))
+        assert error == result.err.splitlines()[-1] and message in error
+        assert (message in result.json["error"] and result.json["modes"] == []) if parsed else result.out == ""
+        before.pop(Path(standin.env["STANDIN_LOG"]), None)
+        assert harness.contents(tmp_path).items() >= before.items()
+
+    return run
 
 
 @pytest.fixture

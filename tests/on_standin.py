@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import SCRIPT, environment, standin
+from support.harness import SCRIPT, environment, standin
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,238 @@
+"""--check-cache, on caches that another program made."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import TensorProto
+from support import models
+from support.harness import (
+    CPU,
+    ODD,
+    app,
+    check,
+    contents,
+    finish,
+    obey_permissions,
+    posix,
+    start_script,
+    text,
+    wait_for,
+)
+from support.models import FLOAT, node, tensor
+from support.plain import CONTEXT, fill
+
+
+@pytest.fixture
+def theirs(tmp_path):
+    (tmp_path / ODD).mkdir()
+    return tmp_path / ODD
+
+
+def audit(backend, model, path, *flags):
+    folder = path if path.is_dir() else path.parent
+    before = contents(folder)
+    result = check(backend, model, "--check-cache", path, *flags)
+    assert contents(folder) == before
+    assert result.row["mode"] == "existing" and result.code == (result.row["status"] != "ok")
+    return result.row
+
+
+def assert_four_verdicts(backend, model, path, program):
+    row = audit(backend, model, path)
+    assert (row["status"], row["loaded_from_disk"]) == ("ok", True), row
+    row = audit(backend, models.dense(model, seed=1), path)
+    assert (row["outputs"], row["loaded_from_disk"]) == ("different", True) and "stale" in row["reason"]
+    row = audit(backend, models.dense(model, batch=2), path)
+    assert row["reason"].startswith("has no entry for this model and shape")
+    assert (row["status"], row["loaded_from_disk"]) == ("inconclusive", False)
+    program.write_bytes(program.read_bytes()[:200])
+    row = audit(backend, models.dense(model), path)
+    assert row["reason"].startswith("is damaged") and not row["loaded_from_disk"]
+
+
+@pytest.mark.windows
+def test_a_migraphx_folder(amd, model, theirs):
+    fill(amd, model, theirs)
+    assert_four_verdicts(amd, model, theirs, next(theirs.glob("*.mxr")))
+
+
+@pytest.mark.parametrize("name", ["qnn", pytest.param("amd", marks=pytest.mark.amd)])
+@pytest.mark.parametrize("embed", ["0", "1"])
+@pytest.mark.version
+def test_a_context_model(request, name, model, theirs, embed):
+    backend = request.getfixturevalue(name)
+    fill(backend, model, theirs, CONTEXT | {"ep.context_embed_mode": embed})
+    program = theirs / "ctx.onnx" if embed == "1" else next(p for p in theirs.iterdir() if p.suffix != ".onnx")
+    assert_four_verdicts(backend, model, theirs / "ctx.onnx", program)
+
+
+@pytest.mark.parametrize("name", ["saved.onnx", "saved.ort"])
+@pytest.mark.version
+def test_an_optimized_model(model, theirs, name):
+    settings = ort.SessionOptions()
+    settings.log_severity_level = 3  # under Wine, a warning from onnxruntime crashes the process
+    settings.optimized_model_filepath = str(theirs / name)
+    ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+    assert_four_verdicts(CPU, model, theirs / name, theirs / name)
+
+
+@pytest.mark.parametrize("stale", [None, "open", "pinned"])
+def test_programs_for_open_and_for_pinned_dimensions_are_both_checked(amd, theirs, tmp_path, stale):
+    model = tmp_path / "model.onnx"
+    for which, dims in (("open", {}), ("pinned", {"N": 1})):
+        fill(amd, models.dense(model, seed=int(which == stale), batch="N"), theirs, dims=dims)
+    assert audit(amd, models.dense(model, batch="N"), theirs)["status"] == ("failed" if stale else "ok")
+
+
+def test_a_program_of_another_precision_is_stale(standin, model, theirs):
+    fill(standin.with_env(ORT_MIGRAPHX_FP16_ENABLE="1"), model, theirs)
+    assert audit(standin, model, theirs)["outputs"] == "different"
+
+
+def test_a_missing_partition_is_no_yes(standin, theirs, tmp_path):
+    split = standin.with_env(STANDIN_UNSUPPORTED="Neg")
+    model = models.dense(tmp_path / "model.onnx", ops=["Neg", "Relu"])
+    fill(split, model, theirs)
+    next(theirs.glob("*.mxr")).unlink()
+    row = audit(split, model, theirs)
+    assert row["loaded_from_disk"] is False and "has no entry" in row["reason"]
+
+
+@posix
+def test_100_gb_of_other_programs_are_not_opened(standin, model, theirs):
+    fill(standin, model, theirs)
+    for index in range(100):
+        with open(theirs / f"other-{index}.mxr", "wb") as file:
+            file.truncate(10**9)
+        os.chmod(file.name, 0)
+    result = check(standin, model, "--check-cache", theirs, preexec_fn=obey_permissions)
+    assert result.code == 0 and len(result.row["files"]) == 1
+    assert standin.events("compile") == 2  # theirs, and the fresh one
+
+
+def test_mode_adds_rows(standin, model, theirs):
+    fill(standin, model, theirs)
+    result = text(standin, model, "--check-cache", theirs, "--mode", "epcontext")
+    assert "existing: loads and matches" in result.out and "\nepcontext " in result.out and result.code == 0
+
+
+@pytest.mark.parametrize("ops", [["Abs", "Neg", "Relu"], ["Exp", "Sign"]])
+def test_outputs_that_any_weights_would_give_are_no_yes(amd, theirs, tmp_path, ops):
+    fill(amd, models.dense(tmp_path / "model.onnx", ops=ops), theirs)
+    row = audit(amd, models.dense(tmp_path / "model.onnx", seed=1, ops=ops), theirs)
+    assert (row["status"], row["outputs"]) == ("inconclusive", "inconclusive") and "--inputs" in row["reason"]
+
+
+def test_it_says_what_it_did_not_check(standin, model, theirs):
+    fill(standin, model, theirs)
+    (theirs / "another shape.mxr").touch()
+    result = text(standin.with_env(STANDIN_FAULT="last_bits:load"), model, "--check-cache", theirs)
+    assert "1 other file(s) were not checked" in result.out and "a slight retraining would pass" in result.out
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_cache(standin, model, theirs):
+    fill(standin, model, theirs, CONTEXT)
+    row = audit(standin.with_env(STANDIN_FAULT="no_memory:run:existing"), model, theirs / "ctx.onnx")
+    assert row["status"] == "inconclusive" and "Delete" not in row["reason"]
+    assert "ran on the CPU" in audit(standin.with_env(STANDIN_UNSUPPORTED="MatMul,Relu"), model, theirs)["reason"]
+
+
+def class_and_constant(path, seed):
+    nodes = [node("MatMul", ["x", "w"], ["t"]), node("ArgMax", ["t"], ["y"], axis=1), node("Neg", ["c"], ["anchors"])]
+    outputs = [tensor("y", TensorProto.INT64, [1, 1]), tensor("anchors", FLOAT, [3])]
+    weights = {"w": models.weights(0) * (1 + seed), "c": np.float32([0.1, 0.2, 0.3])}
+    return models.save(path, nodes, [tensor("x", FLOAT, [1, 32])], outputs, weights)
+
+
+def saturated(path, seed):
+    nodes = [node("MatMul", ["x", "w"], ["t"]), node("Softmax", ["t"], ["y"])]
+    ends = [tensor("x", FLOAT, [1, 32])], [tensor("y", FLOAT, [1, 16])]
+    return models.save(path, nodes, *ends, {"w": models.weights(0) * 1e6 * (1 + seed)})
+
+
+def masked(path, seed):
+    nodes = [node("Cast", ["mask"], ["on"], to=TensorProto.BOOL), node("Where", ["on", "x", "fill"], ["y"])]
+    inputs = [tensor("x", FLOAT, [1, 4]), tensor("mask", TensorProto.INT64, [1, 4])]
+    return models.save(path, nodes, inputs, [tensor("y", FLOAT, [1, 4])], {"fill": np.float32([1, 2, 3 + seed, 4])})
+
+
+@pytest.mark.parametrize(
+    ("make", "healthy", "stale"),
+    [
+        (class_and_constant, "inconclusive", "inconclusive"),
+        (saturated, "inconclusive", "inconclusive"),
+        (masked, "ok", "failed"),
+    ],
+)
+def test_v1_a_change_that_the_first_inputs_hide(tmp_path, make, healthy, stale):
+    model = make(tmp_path / "model.onnx", seed=0)
+    assert check(CPU, model, "--out-dir=out").code == 0
+    saved = tmp_path / "out" / "optimized_model" / "optimized.onnx"
+    assert audit(CPU, model, saved)["status"] == healthy
+    assert audit(CPU, make(model, seed=1), saved)["status"] == stale
+
+
+def test_quantized_outputs_and_token_inputs_can_be_ok(tmp_path):
+    nodes = [node("Gather", ["table", "ids"], ["t"]), node("QuantizeLinear", ["t", "step"], ["y"])]
+    ends = [tensor("ids", TensorProto.INT64, [1, 8])], [tensor("y", TensorProto.UINT8, [1, 8, 64])]
+    weights = {"table": np.random.default_rng(0).random((500, 64), "f"), "step": np.float32(1 / 255)}
+    model = models.save(tmp_path / "model.onnx", nodes, *ends, weights)
+    check(CPU, model, "--out-dir=out")
+    assert audit(CPU, model, tmp_path / "out")["status"] == "ok"
+
+
+def test_v2_a_model_that_is_replaced_during_the_fresh_compile(standin, model, theirs):
+    fill(standin, model, theirs)
+    process = start_script(standin.with_env(STANDIN_FAULT="slow:compile"), model, "--check-cache", theirs)
+    assert wait_for(lambda: standin.events("compile") == 2)
+    models.dense(model, seed=1)
+    result = finish(process)
+    assert result.code == 2 and "The model changed" in result.err and "keep it" not in result.out
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_v3_a_folder_of_cached_session(backend, model, cache, inside):
+    app(backend, model, cache)
+    result = check(backend, model, "--check-cache", next(cache.glob("*/")) if inside else cache)
+    assert result.code == 2 and "belongs to cached_session()" in result.err and "--mode safe" in result.err
+
+
+def test_v3_our_own_out_dir_and_the_folders_in_it(backend, model, tmp_path):
+    made = check(backend, model, "--mode=all", "--out-dir=out").statuses.keys() - {"safe"}
+    for mode in made:
+        assert audit(backend, model, tmp_path / "out" / mode)["status"] == "ok", mode
+    result = check(backend, model, "--check-cache=out")
+    assert result.code == 0 if len(made) == 1 else all(mode in result.json["error"] for mode in made)
+
+
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_v3_an_application_that_opens_its_model_from_bytes(amd, theirs, tmp_path, batch):
+    model = models.dense(tmp_path / "model.onnx", batch=batch)
+    fill(amd, model, theirs, opened="bytes")
+    assert audit(amd, model, theirs)["status"] == "ok"
+    assert "stale" in audit(amd, models.dense(model, seed=1, batch=batch), theirs)["reason"]
+
+
+def test_v3_another_plugins_context_model(qnn, standin, model, theirs):
+    fill(qnn, model, theirs, CONTEXT)
+    for backend in (replace(CPU, provider="auto"), standin):
+        result = check(backend, model, "--check-cache", theirs / "ctx.onnx")
+        assert result.code == 2 and "QNN" in result.json["error"] and "--ep-library" in result.json["error"]
+
+
+def test_a_context_model_for_another_gpu_is_not_at_fault(standin, model, theirs):
+    fill(standin.with_env(STANDIN_ARCH="gfx1201"), model, theirs, CONTEXT)
+    row = audit(standin, model, theirs / "ctx.onnx")
+    assert row["status"] == "inconclusive" and "gfx1201" in row["reason"] and "Delete" not in row["reason"]
+
+
+@posix
+@pytest.mark.parametrize(("target", "hidden"), [(".", "*.mxr"), ("ctx.onnx", "ctx.onnx"), ("ctx.onnx", "*.mxr")])
+def test_v4_a_cache_that_we_may_not_read(standin, model, theirs, target, hidden):
+    fill(standin, model, theirs, CONTEXT)
+    next(theirs.glob(hidden)).chmod(0)
+    result = check(standin, model, "--check-cache", theirs / target, preexec_fn=obey_permissions)
+    assert result.code == 2 and "Permission denied" in result.json["error"] and "damaged" not in result.err

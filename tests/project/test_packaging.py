@@ -1,0 +1,38 @@
+"""The lone file. `.ci/packaging` installs the wheel and the repository."""
+
+import re
+import shutil
+import tomllib
+
+from support.harness import CPU, ROOT, SCRIPT, finish, spawn
+
+import mxr_cache_example as script
+
+REQUIREMENTS = [line.partition("  #")[0] for line in (ROOT / "requirements.txt").read_text().splitlines()]
+
+
+def test_the_inline_metadata_agrees_with_the_project():
+    block = re.search(r"^# /// script\n(.*?)^# ///$", SCRIPT.read_text("utf-8"), re.DOTALL | re.MULTILINE)[1]
+    inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert inline == {"dependencies": REQUIREMENTS, "requires-python": project["requires-python"]}
+
+
+def test_the_readme_installs_every_other_requirement():
+    listed = re.search(r"pip install (.*); python -m pip install --no-deps", (ROOT / "README.md").read_text("utf-8"))
+    assert {re.match(r"\w+", line)[0] for line in REQUIREMENTS} == {
+        *re.findall(r'(?:^| )"?(\w+)', listed[1]),
+        "onnxruntime",
+        "windowsml",
+    }
+
+
+def test_the_file_works_alone_under_any_name(model):
+    shutil.copy(SCRIPT, "my copy.py")
+    assert finish(spawn(CPU, "my copy.py", "--model", model, *CPU.flags)).code == 0
+    assert finish(spawn(CPU, "my copy.py", "--version")).out.split() == ["mxr-cache-example", script.__version__]
+
+
+def test_a_missing_package_is_named(model):
+    result = finish(spawn(CPU, "-S", SCRIPT, "--model", model))  # -S hides all that is installed
+    assert result.code == 2 and result.err.startswith("error: No module named 'numpy'. Install what")

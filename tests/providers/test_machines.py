@@ -1,0 +1,164 @@
+"""Choosing a library and a GPU, on the stand-in for published Radeon machines and for each release."""
+
+from dataclasses import replace
+
+import pytest
+from support import harness, models
+from support.harness import app, check, entries, finish, said, start_app, text
+from support.models import expected
+
+NEWEST = "1.32.0"
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """A package that holds both libraries."""
+
+    def make(gpus, release="2610.2", onnxruntime="1.30.1", folder="package", **env):
+        harness.standin(tmp_path / folder, "migraphx-backend")
+        backend = harness.standin(tmp_path / folder)
+        return backend.with_env(STANDIN_GPUS=gpus, STANDIN_RELEASE=release, STANDIN_ONNXRUNTIME=onnxruntime, **env)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("gpus", "release", "onnxruntime", "library", "passed_over"),
+    [
+        pytest.param("1m,0", "2610.2", "1.30.1", "amdgpu-ep", "adapter 1: a mirror", id="A"),
+        pytest.param("1m,0i", "2610.2", "1.25.2", "amdgpu-ep", "adapter 1: a mirror", id="B"),
+        pytest.param("0,1,2i", "2609", "1.25.2", "amdgpu-ep", "", id="C"),
+        pytest.param("0,2i", "2609", "1.27.1", "amdgpu-ep", "", id="D, the card first"),
+        pytest.param("2i,0", "2609", "1.27.1", "migraphx-backend", "Failed to find allocator", id="D, the card last"),
+        pytest.param("1m,0", "2610.2", NEWEST, "migraphx-backend", "From 1.31", id="A on the newest onnxruntime"),
+        pytest.param("0,1,2i", "2609", NEWEST, "migraphx-backend", "From 1.31", id="C on the newest onnxruntime"),
+        pytest.param("0", "2608", NEWEST, "migraphx-backend", "From 1.31", id="2608 on the newest onnxruntime"),
+        pytest.param("1", "2609", "1.30.1", "migraphx-backend", "HIP failure 101", id="a laptop, which aborts"),
+        pytest.param("1", "2610.2", "1.30.1", "migraphx-backend", "HIP failure 101", id="a laptop"),
+    ],
+)
+def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, onnxruntime, library, passed_over):
+    backend = machine(gpus, release, onnxruntime)
+    result = text(backend, model)
+    header = {line[:14].strip(): line[14:] for line in result.out.split("\n\n")[0].splitlines()}
+    assert result.code == 0 and result.out.count(" yes ") == 3 and backend.events("compile") == 4, result.err
+    assert library in header["Library"] and passed_over in header.get("Passed over", "")
+    assert bool(passed_over) == ("Passed over" in header) and backend.events("device 1") <= (gpus == "1")
+    cold, warm = (app(backend, model, cache, scenario="audited") for _ in range(2))
+    assert cold["y"] == warm["y"] == [expected(0)] and bool(said(cold, "Passed over")) == (library != "amdgpu-ep")
+    assert (warm["outcomes"], warm["children"], backend.events("compile")) == (["hit"], [], 5)
+
+
+def test_machine_e_a_run_that_hangs(tmp_path, model):
+    backend = harness.standin(tmp_path / "1.8.57", "migraphx-ep").with_env(STANDIN_FAULT="hang:run")
+    result = check(backend, model, "--timeout=5")
+    assert result.code == 2 and backend.events("compile") == 0
+    assert "passed --timeout" in result.json["error"] and "driver" in result.json["error"]
+
+
+@pytest.mark.parametrize("folder", ["MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_1.8.60.0_x64__8wekyb3d8bbwe", "copy"])
+def test_machine_f_too_old_an_onnxruntime(machine, model, cache, folder):
+    backend = machine("0", "2608", "1.24.5", folder)
+    result = check(backend, model)
+    assert result.code == 2 and "1.24.5" in result.json["error"] and "Update onnxruntime" in result.json["error"]
+    if folder != "copy":  # where the package's version is known, even an application is spared the crash
+        assert "UserError" in finish(start_app(backend, model, cache)).err and "1.27" in result.json["error"]
+
+
+@pytest.mark.parametrize("gpus", ["0,1,2i", "2i,1,0", "3m,1,2i,0"])
+def test_device_counts_real_gpus_in_any_order_and_keeps_device_id_in_step(machine, model, gpus):
+    backend = machine(gpus)
+    assert check(backend, model, "--mode=safe", "--device=1").code == 0
+    assert backend.events("device 1") == backend.events("umbrella on adapter 1") >= 4
+    assert backend.events("device 0") == 0
+    assert "no device 3, only 3" in check(backend, model, "--device=3").json["error"]
+
+
+def test_a_second_card_on_a_release_that_has_one_allocator(machine, model, cache):
+    backend = machine("0,1", "2609")
+    seen = app(backend, model, cache, device=1)
+    assert seen["y"] == [expected(0)] and backend.events("backend on adapter 1") and not backend.events("device 0")
+    assert app(backend, model, cache)["outcomes"] == ["miss"]
+
+
+@pytest.mark.parametrize("fault", ["error", "crash", "wrong", "hang"])
+def test_it_moves_on_from_a_gpu_that_fails(machine, model, fault):
+    backend = machine("0i,1", STANDIN_FAULT=f"{fault}:run on adapter 0")
+    result = check(backend, model, "--mode=cache_dir", "--timeout=8")
+    assert result.code == 0 and "integrated" not in result.json["provider"]["device"]
+    assert ["adapter 0" in note for note in result.json["notes"]] == [True, True] and backend.events("compile") == 2
+
+
+def test_only_device_0_gives_way_to_another_and_every_start_says_so(machine, model, cache):
+    assert check(machine("0,1", STANDIN_FAULT="error:run on adapter 1"), model, "--device=1").code == 2
+    backend = machine("0,1", STANDIN_FAULT="error:run on adapter 0")
+    for outcome in ("miss", "hit"):
+        seen = app(backend, model, cache)
+        assert (seen["y"], seen["outcomes"]) == ([expected(0)], [outcome]) and said(seen, "Running on device 1")
+
+
+def test_a_package_that_cannot_work_is_never_passed_for_the_cpu(machine, model, cache):
+    backend = machine("0,1m", STANDIN_FAULT="error:run")
+    assert "driver" in check(backend, model).json["error"]
+    assert "UserError" in finish(start_app(backend, model, cache)).err and backend.events("compile") == 0
+
+
+@pytest.mark.parametrize("release", ["2609", "2610.2"])
+def test_a_reboot_that_changes_the_order(machine, model, cache, release):
+    seen = [app(machine(gpus, release), model, cache) for gpus in ("0,1m", "1m,0", "0,1m", "1m,0")]
+    assert [one["y"] for one in seen] == [[expected(0)]] * 4
+    assert [one["outcomes"] for one in seen[2:]] == [["hit"]] * 2 and len(entries(cache)) == 1 + (release == "2609")
+
+
+def test_no_trial_where_adapter_0_is_the_only_entry(machine, model, cache):
+    backend = machine("0")
+    assert app(backend, model, cache, scenario="audited")["children"] == [] and backend.events("trial") == 0
+
+
+@pytest.mark.parametrize(("gpus", "release"), [("1m,0", "2610.2"), ("1m,0", "2609"), ("1", "2609")])
+def test_a_frozen_application_starts_no_child(machine, model, cache, gpus, release):
+    seen = app(machine(gpus, release), model, cache, scenario="audited", frozen=True)
+    assert (seen["y"], seen["children"]) == ([expected(0)], [])
+
+
+def test_options_for_amdgpu_ep_hold_on_its_back_end(machine, model, tmp_path):
+    flags = ["--option=profile=migraphx", "--option=ep.migraphx.fp16_enable=1", "--mode=cache_dir", "--out-dir=out"]
+    assert check(machine("1m,0", onnxruntime=NEWEST), model, *flags).code == 0
+    assert next(tmp_path.glob("out/cache_dir/*.mxr")).read_bytes()[4] == 1  # the stand-in's mark of fp16
+
+
+def test_the_back_end_is_known_as_amds(machine, model):
+    backend = machine("0")
+    backend = replace(
+        backend, library=backend.library.with_name(backend.library.name.replace("amdgpu-ep", "migraphx-backend"))
+    )
+    assert check(backend, model, "--provider=amdgpu", "--mode=cache_dir").code == 0
+
+
+def test_a_true_duplicate_is_told_from_the_allocator_error(standin, model, cache, tmp_path):
+    theirs = harness.standin(tmp_path / "theirs").library
+    code = f"""import sys, onnxruntime; sys.path.insert(0, {str(harness.SCRIPT.parent)!a}); import mxr_cache_example
+onnxruntime.register_execution_provider_library("AMDGPUExecutionProvider", sys.argv[1])
+mxr_cache_example.cached_session("model.onnx", "cache", ep_library=sys.argv[2])"""
+    error = finish(harness.spawn(standin, "-c", code, theirs, standin.library)).err.splitlines()[-1]
+    assert "another library under that name" in error and "1.31" not in error
+    error = check(standin.with_env(STANDIN_GPUS="0,1", STANDIN_ONNXRUNTIME=NEWEST), model).json["error"]
+    assert "use onnxruntime 1.30" in error and "driver" not in error
+
+
+def test_2608s_io_binding_is_a_warning(machine, model):
+    result = check(machine("0", "2608"), model, "--benchmark=1", "--mode=cache_dir")
+    assert (result.code, result.row["warm"]["benchmark"]["outputs"]) == (0, "different")
+    assert "I/O binding gives wrong outputs" in result.json["notes"][0]
+
+
+def test_a_one_node_partition_on_an_old_release_blames_the_package(machine, tmp_path):
+    model = models.dense(tmp_path / "model.onnx")
+    assert "1.8.65" in check(machine("0", "2609", STANDIN_UNSUPPORTED="MatMul"), model).json["error"]
+
+
+@pytest.mark.parametrize("mode", ["epcontext", "epcontext_embedded"])
+def test_data_dependent_shapes_on_an_old_release_rule_out_epcontext(machine, tmp_path, mode):
+    model = models.compressed(tmp_path / "model.onnx")
+    row = check(machine("0", "2609", STANDIN_UNSUPPORTED="Compress"), model, "--mode", mode).row
+    assert row["status"] == "skipped" and "Use cache_dir" in row["reason"]

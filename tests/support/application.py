@@ -1,0 +1,325 @@
+"""Applications that call cached_session(): `application.py SCENARIO KEYWORDS_AS_JSON`. Each prints one JSON line."""
+
+import errno
+import gc
+import itertools
+import json
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, os.environ.get("MXR_TEST_SCRIPT_FOLDER", str(Path(__file__).parents[2])))
+import mxr_cache_example as script
+
+LOG = []
+
+
+class Collect(logging.Handler):
+    def emit(self, record):
+        LOG.append(f"{record.levelname} {record.getMessage()}")
+        if os.environ.get("STANDIN_LOG"):  # so that the order of log lines and compiles shows
+            with open(os.environ["STANDIN_LOG"], "a", errors="replace") as events:
+                events.write(f"said {record.getMessage()}\n")
+
+
+def infer(session, batch=1):
+    first = session.get_inputs()[0]
+    shape = [dim if isinstance(dim, int) else batch for dim in first.shape]
+    return session.run(None, {first.name: np.ones(shape, np.float32)})[0].tolist()
+
+
+def once(keywords):
+    batches, before = keywords.pop("batches", [1]), (os.getcwd(), dict(os.environ))
+    session = script.cached_session(**keywords)
+    restored = before == (os.getcwd(), dict(os.environ))
+    return {
+        "y": [infer(session, batch) for batch in batches],
+        "restored": restored,
+        "is_session": isinstance(session, script.ort.capi.onnxruntime_inference_collection.InferenceSession),
+        "imported": sorted({"onnx", "requests", "google.protobuf"} & sys.modules.keys()),
+        "providers": session.get_providers(),
+        "threads": session.get_session_options().intra_op_num_threads,
+    }
+
+
+def threads(keywords):
+    """Eight threads at once, on two models."""
+    models, before, gate = keywords.pop("models"), dict(os.environ), threading.Barrier(8)
+
+    def work(index):
+        gate.wait()
+        return infer(script.cached_session(**keywords | {"model": models[index % 2]}))
+
+    with ThreadPoolExecutor(8) as pool:
+        return {"y": list(pool.map(work, range(8))), "restored": before == dict(os.environ)}
+
+
+def versions(keywords):
+    """Put one version after another in the model's place, and open each."""
+    results = []
+    for version in keywords.pop("versions"):
+        Path(keywords["model"]).write_bytes(Path(version).read_bytes())
+        results.append(infer(script.cached_session(**keywords)))
+    return {"y": results}
+
+
+def variants(keywords):
+    """Open the model with one change of keywords after another."""
+    return {"y": [infer(script.cached_session(**keywords | change)) for change in keywords.pop("changes")]}
+
+
+def linger(keywords):
+    """Keep a session until a line arrives, and then run a shape that it has not seen."""
+    batches = keywords.pop("then", [3])
+    session = script.cached_session(**keywords)
+    first = infer(session)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    return {"y": [first, *(infer(session, batch) for batch in batches)]}
+
+
+def damage(keywords):
+    """Flip, cut or delete one file of the cache before each start."""
+    rng, rounds, cache = random.Random(7), keywords.pop("rounds"), Path(keywords["cache_dir"])
+    results = [infer(script.cached_session(**keywords))]
+    for _ in range(rounds):
+        gc.collect()
+        victim = rng.choice(sorted(cache.glob("mxr-*/*"), key=lambda path: path.name))
+        data, stat, how = bytearray(victim.read_bytes()), victim.stat(), rng.choice(["flip", "flip", "cut", "delete"])
+        if how == "delete" or not data:
+            victim.unlink()
+        else:
+            at = rng.randrange(len(data))
+            data[at] ^= 1 << rng.randrange(8)
+            victim.write_bytes(data[:at] if how == "cut" else data)
+            os.utime(victim, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        results.append(infer(script.cached_session(**keywords)))
+    return {"y": results}
+
+
+def killed(keywords):
+    """Die without any clean-up just before the nth operation on a file in the cache."""
+    countdown = [keywords.pop("nth")]
+
+    def audit(event, arguments):
+        if (event == "open" or event.startswith("os.")) and str(arguments[:1]).count("mxr-"):
+            countdown[0] -= 1
+            if not countdown[0]:
+                os._exit(9)
+
+    sys.addaudithook(audit)
+    return once(keywords)
+
+
+def swapped(keywords):
+    """The model is replaced between the moment that it is hashed and the moment that the provider reads it."""
+    newer, start_session = Path(keywords.pop("newer")), script.start_session
+
+    def swap(*arguments):
+        Path(keywords["model"]).write_bytes(newer.read_bytes())
+        return start_session(*arguments)
+
+    script.start_session = swap
+    return once(keywords)
+
+
+def published(keywords):
+    """Another process publishes its entry just after we have found it unfinished."""
+    read_manifest, calls = script.read_manifest, itertools.count()
+    script.read_manifest = lambda entry: read_manifest(entry) if next(calls) else None
+    return once(keywords)
+
+
+def putenv(keywords):
+    os.putenv("ORT_MIGRAPHX_CACHE_DIR", ".")
+    return versions(keywords)
+
+
+def native_variable(keywords):
+    """As a DLL sets one on Windows: neither os.environ nor the C runtime sees it."""
+    import ctypes
+
+    ctypes.windll.kernel32.SetEnvironmentVariableW("ORT_MIGRAPHX_CACHE_DIR", ".")
+    return versions(keywords)
+
+
+def meddled(keywords):
+    """Around the first session's creation, copy a file over the model, or point a link at a folder."""
+    target, (before, after) = Path(keywords.pop("target")), keywords.pop("contents")
+    open_session, calls = script.open_session, itertools.count()
+
+    def put(source):
+        if source and target.is_symlink():
+            target.unlink()
+            target.symlink_to(source)
+        elif source:
+            shutil.copy2(source, target)
+
+    def meddle(*arguments):
+        if next(calls):
+            return open_session(*arguments)
+        put(before)
+        session = open_session(*arguments)
+        put(after)
+        return session
+
+    script.open_session = meddle
+    return once(keywords)
+
+
+def gated(keywords):
+    """Its first session takes until the file `go` exists."""
+    open_session = script.open_session
+
+    def wait(*arguments):
+        session = open_session(*arguments)
+        Path("compiling").touch()
+        while not Path("go").exists():
+            time.sleep(0.02)
+        return session
+
+    script.open_session = wait
+    return once(keywords)
+
+
+def forked(keywords):
+    """Fork while a thread is creating a session. The child opens another model."""
+    other, open_session = keywords.pop("other"), script.open_session
+    thread = threading.Thread(target=gated, args=(dict(keywords),))
+    thread.start()
+    while not Path("compiling").exists():
+        time.sleep(0.02)
+    child = os.fork()
+    if not child:
+        import signal
+
+        signal.alarm(30)
+        script.open_session = open_session
+        Path("child.json").write_text(json.dumps(once(keywords | {"model": other})["y"]))
+        os._exit(0)
+    status = os.waitpid(child, 0)[1]
+    Path("go").touch()
+    thread.join()
+    return {"status": status}
+
+
+def without_locks(keywords):
+    """As on some network volumes."""
+    import fcntl
+    import signal
+    import socket
+
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    host = keywords.pop("host")
+    fcntl.flock, socket.gethostname = flock, lambda: host
+    signal.alarm(30)
+    return once(keywords)
+
+
+def small_volume(keywords):
+    """The cache is alone on a volume of so many bytes."""
+    size, cache = keywords.pop("size"), Path(keywords["cache_dir"])
+
+    def usage(_):
+        used = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
+        return shutil._ntuple_diskusage(size, used, size - used)
+
+    shutil.disk_usage = usage
+    return versions(keywords)
+
+
+def run_in_way(session, way, x):
+    value, binding = script.ort.OrtValue.ortvalue_from_numpy(x), session.io_binding()
+    if way == "run":
+        return session.run(None, {"x": x})[0]
+    if way == "ort_values":
+        return session.run_with_ort_values(None, {"x": value})[0].numpy()
+    if way == "async":
+        done = Future()
+        session.run_async(None, {"x": x}, lambda outputs, _, error: done.set_result(outputs or error), None)
+        return done.result()[0]
+    if way == "bind_cpu":
+        binding.bind_cpu_input("x", x)
+    elif way == "bind_pointer":
+        binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    else:
+        binding = script.ort.IOBinding(session) if way == "own_binding" else binding
+        binding.bind_ortvalue_input("x", value)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()[0]
+
+
+def shared(keywords):
+    """Four threads run batches 1 to 4 on one session."""
+    way, gate = keywords.pop("way"), threading.Barrier(4)
+    session = script.cached_session(**keywords)
+
+    def work(batch):
+        gate.wait()
+        return [run_in_way(session, way, np.ones((batch, 32), np.float32)).tolist() for _ in range(10)]
+
+    with ThreadPoolExecutor(4) as pool:
+        return {"y": list(pool.map(work, range(1, 5)))}
+
+
+def each_branch(keywords):
+    session, x = script.cached_session(**keywords), np.ones((1, 4), np.float32)
+    y = [session.run(None, {"x": x, "which": np.array([which])})[0].item(0) for which in (True, False)]
+    return {"y": y, "imported": "onnx" in sys.modules}
+
+
+def tries(keywords):
+    """Where NotCached comes from, if it does."""
+    batches, y = keywords.pop("batches"), []
+    try:
+        session = script.cached_session(**keywords)
+    except script.NotCached:
+        return {"y": "NotCached"}
+    for batch in batches:
+        try:
+            y.append(infer(session, batch))
+        except script.NotCached:
+            y.append("NotCached")
+    return {"y": y}
+
+
+def audited(keywords):
+    """Which processes it starts, and which programs it reads."""
+    children, read = [], []
+    sys.frozen = keywords.pop("frozen", False)
+
+    def audit(event, arguments):
+        if event == "subprocess.Popen":
+            children.append(str(arguments[1]))
+        elif event == "open" and isinstance(arguments[0], str) and arguments[0].endswith(".mxr"):
+            read.append(Path(arguments[0]).name)
+
+    sys.addaudithook(audit)
+    return once(keywords) | {"children": children, "read": sorted(set(read))}
+
+
+def with_worker(keywords):
+    """Fill the cache, and start a worker, which inherits whatever the plugin has set."""
+    request = json.dumps(keywords)
+    once(keywords)
+    return {"worker": json.loads(subprocess.check_output([sys.executable, __file__, "once", request]).splitlines()[-1])}
+
+
+if __name__ == "__main__":
+    script.log.addHandler(Collect())
+    script.log.setLevel(logging.INFO)
+    seen = globals()[sys.argv[1]](json.loads(sys.argv[2]))
+    outcomes = [line.split()[1].rstrip(":") for line in LOG if line.startswith("INFO")]
+    print("\n" + json.dumps(seen | {"log": LOG, "outcomes": outcomes}))

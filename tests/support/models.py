@@ -1,0 +1,130 @@
+"""Models for the tests. None is committed."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+FLOAT = TensorProto.FLOAT
+node, tensor = helper.make_node, helper.make_tensor_value_info
+
+
+def save(path, nodes, inputs, outputs, weights=None, opset=17, ir_version=8):
+    arrays = [
+        value if isinstance(value, TensorProto) else numpy_helper.from_array(np.asarray(value), name)
+        for name, value in (weights or {}).items()
+    ]
+    graph = helper.make_graph(nodes, "graph", inputs, outputs, arrays)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=ir_version)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def weights(seed):
+    """Quarters, so that sums are exact in any precision and any order."""
+    return (np.random.default_rng(seed).integers(-8, 9, (32, 16)) / 4).astype(np.float32)
+
+
+def dense(path, seed=0, batch=1, ops=("Relu",), external=False):
+    """y = ops(x @ w). Every seed gives a file of the same size, with the same names in it."""
+    names = [f"t{index}" for index in range(len(ops))] + ["y"]
+    nodes = [node("MatMul", ["x", "w"], names[:1])] + [node(op, [names[i]], [names[i + 1]]) for i, op in enumerate(ops)]
+    x, y = tensor("x", FLOAT, [batch, 32]), tensor("y", FLOAT, [batch, 16])
+    if not external:
+        return save(path, nodes, [x], [y], {"w": weights(seed)})
+    save(path, nodes, [x], [y], {"w": external_tensor("w", [32, 16], "weights.bin")})
+    weights(seed).tofile(path.with_name("weights.bin"))
+    return path
+
+
+def expected(seed, batch=1):
+    """What dense() gives for an input of ones."""
+    return np.maximum(np.ones((batch, 32), np.float32) @ weights(seed), 0).tolist()
+
+
+def unary(path, op, shape=(4, 8), kind=FLOAT, name="x", **attributes):
+    nodes = [node(op, [name], ["y"], **attributes)]
+    return save(path, nodes, [tensor(name, kind, shape)], [tensor("y", kind, None)])
+
+
+def scaled(path):
+    """It has a scalar input."""
+    inputs = [tensor("x", FLOAT, [1, 8]), tensor("scale", FLOAT, [])]
+    return save(path, [node("Mul", ["x", "scale"], ["y"])], inputs, [tensor("y", FLOAT, [1, 8])])
+
+
+def external_tensor(name, shape, location, offset=0):
+    proto = TensorProto(name=name, data_type=FLOAT, dims=shape, data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": location, "offset": offset, "length": 4 * int(np.prod(shape))}.items():
+        proto.external_data.add(key=key, value=str(value))
+    return proto
+
+
+def tables(path, count, rows, filled=False):
+    """Sums one row from each of `count` tables of `rows` x 1024 floats, which lie in a file: sparse, or `filled`."""
+    nodes = [node("Gather", [f"table{i}", "row"], [f"picked{i}"]) for i in range(count)]
+    nodes.append(node("Sum", ["x", *(f"picked{i}" for i in range(count))], ["y"]))
+    inputs = [tensor("x", FLOAT, [1, 1024]), tensor("row", TensorProto.INT64, [1])]
+    size = rows * 4096
+    stored = {i: external_tensor(f"table{i}", [rows, 1024], "tables.bin", i * size) for i in range(count)}
+    save(path, nodes, inputs, [tensor("y", FLOAT, [1, 1024])], stored)
+    with open(path.with_name("tables.bin"), "wb") as file:
+        file.truncate(count * size)
+        for seed in range(count * filled):
+            np.random.default_rng(seed).random(rows * 1024, np.float32).tofile(file)
+    return path
+
+
+def real_resnet50(path, safetensors_file):
+    """The script's ResNet-50 graph, with the weights of microsoft/resnet-50 in place of the seeded ones."""
+    from safetensors.numpy import load_file
+
+    import mxr_cache_example
+
+    layers = ["resnet.embedder.embedder"]
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            parts = ["shortcut"] * (block == 0) + ["layer.0", "layer.1", "layer.2"]
+            layers += [f"resnet.encoder.stages.{stage}.layers.{block}.{part}" for part in parts]
+    fields = ["convolution.weight", *(f"normalization.{f}" for f in ("weight", "bias", "running_mean", "running_var"))]
+    names = [f"{layer}.{field}" for layer in layers for field in fields] + ["classifier.1.weight", "classifier.1.bias"]
+    trained = load_file(safetensors_file)
+    assert set(names) == {name for name in trained if not name.endswith("num_batches_tracked")}
+    mxr_cache_example.build_resnet50(path)
+    model = onnx.load(path)
+    for initializer, name in zip(model.graph.initializer, names, strict=True):
+        assert tuple(initializer.dims) == trained[name].shape, name
+        initializer.raw_data = trained[name].tobytes()
+    onnx.save(model, path)
+    return path
+
+
+def scale(path, k, batch=1, cpu_node=False):
+    """Ones in, k out; or k * k, with a node in front that MIGraphX lacks."""
+    nodes = [node("MatMul", ["scaled" if cpu_node else "x", "w"], ["t"]), node("Relu", ["t"], ["y"])]
+    if cpu_node:
+        nodes.insert(0, node("Scaler", ["x"], ["scaled"], domain="ai.onnx.ml", scale=[float(k)], offset=[0.0]))
+    ends = [tensor("x", FLOAT, [batch, 4])], [tensor("y", FLOAT, [batch, 4])]
+    proto = onnx.load(save(path, nodes, *ends, {"w": np.eye(4, dtype="f") * k}))
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def branches(path, then_name, else_name):
+    """-2x if the input `which` is true, and else 2|x|."""
+
+    def branch(op, name):
+        nodes = [node(op, ["x"], [f"{name} inner"]), node("Add", [f"{name} inner", f"{name} inner"], [name])]
+        return helper.make_graph(nodes, op, [], [tensor(name, FLOAT, [1, 4])])
+
+    choice = node("If", ["which"], ["y"], then_branch=branch("Neg", then_name), else_branch=branch("Abs", else_name))
+    inputs = [tensor("x", FLOAT, [1, 4]), tensor("which", TensorProto.BOOL, [1])]
+    return save(path, [choice], inputs, [tensor("y", FLOAT, [1, 4])])
+
+
+def compressed(path):
+    """MIGraphX has no Compress, and the shape of what follows it depends on the data."""
+    nodes = [node("Compress", ["x", "mask"], ["a"]), node("Neg", ["a"], ["b"]), node("Exp", ["b"], ["y"])]
+    inputs = [tensor("x", FLOAT, [8]), tensor("mask", TensorProto.BOOL, [8])]
+    return save(path, nodes, inputs, [tensor("y", FLOAT, [None])])

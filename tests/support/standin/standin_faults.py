@@ -1,0 +1,65 @@
+"""Faults on demand: STANDIN_FAULT=action:event, or action:event:folder to strike only in that working directory.
+
+The events are register, "device N" (a session begins), trial (the compile of the script's tiny model), compile, save
+(half way through the write), load, run, "run on adapter N" and bind.
+"""
+
+import atexit
+import errno
+import faulthandler
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def crash():
+    os.write(2, b"stand-in: last words\n")
+    if os.name == "nt":
+        os._exit(0xC0000005 - 2**32)
+    faulthandler._sigsegv()
+
+
+def hang():
+    """With a process of its own, as the GPU compiler has. STANDIN_PIDS names a file for both process ids."""
+    helper = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(120)"])
+    if pids := os.environ.get("STANDIN_PIDS"):
+        Path(pids + ".new").write_text(f"{os.getpid()} {helper.pid}")
+        os.replace(pids + ".new", pids)
+    time.sleep(120)
+
+
+def noise():
+    for stream in (1, 2):
+        os.write(stream, b'{"not": json \xff\xfe \x1b[31m\n' * 5000)
+
+
+def throw(error):
+    raise error
+
+
+ACTIONS = {
+    "crash": crash,
+    "crash_at_exit": lambda: atexit.register(crash) and None,
+    "kill": lambda: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)),
+    "hang": hang,
+    "slow": lambda: time.sleep(1),
+    "noise": noise,
+    "error": lambda: throw(RuntimeError("stand-in: refused")),
+    "no_memory": lambda: throw(RuntimeError("std::bad_alloc")),
+    "no_space": lambda: throw(OSError(errno.ENOSPC, "No space left on device")),
+    # These return a relative error for the outputs.
+    "last_bits": lambda: 2e-7,
+    "jitter": lambda: random.uniform(1e-6, 2e-5),
+    "half_noise": lambda: 1e-3,
+    "honest_error": lambda: 4e-3,
+    "wrong": lambda: 0.5,
+}
+
+
+def fault(event):
+    action, _, when = os.environ.get("STANDIN_FAULT", "").partition(":")
+    return ACTIONS[action]() if when in (event, f"{event}:{Path.cwd().name}") else None
