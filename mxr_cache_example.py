@@ -14,6 +14,8 @@ Section 1 is the whole example, and runs by itself. The rest builds cached_sessi
 command on it, each section using only those above it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import json
@@ -28,6 +30,7 @@ __version__ = "1.1.0"
 
 
 def explain_failed_import(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """For the command only: one line of advice in place of a traceback."""
     if KeyboardInterrupt in (kind, type(error.__cause__)):
         sys.exit(130)
     if not isinstance(error, ImportError):
@@ -57,6 +60,7 @@ from onnxruntime import SessionOptions as Settings
 Array = np.ndarray[Any, Any]
 Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
 Options = dict[str, str]
+CACHE_DIR_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"
 PACKAGE_FAMILIES = (
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
@@ -85,7 +89,8 @@ def register(library: Path, name: str = "AMDGPUExecutionProvider") -> list[Devic
     """Load the plugin, once in a process. Returns its entries, in an order that means nothing."""
 
     def is_ours(entry: Device) -> bool:
-        return Path(entry.ep_metadata.get("library_path", "")).resolve() == library.resolve()
+        source = entry.ep_metadata.get("library_path")
+        return bool(source) and Path(source).resolve() == library.resolve()
 
     if not any(map(is_ours, ort.get_ep_devices())):
         ort.register_execution_provider_library(name, str(library.absolute()))
@@ -119,8 +124,8 @@ def with_cache_dir(
     option: str = "cache_dir",
 ) -> Session:  # fmt: skip
     """The provider keeps one .mxr file in the folder for each model and input shape."""
-    if not folder.startswith('"'):
-        os.makedirs(folder, exist_ok=True)  # or the provider fails, after the whole compile
+    if not str(folder).startswith('"'):  # a name that is quoted already goes through as it is
+        Path(folder).mkdir(parents=True, exist_ok=True)  # or the whole compile ends in an error
         library = "" if isinstance(device, str) else device.ep_metadata.get("library_path", "")
         if "amdgpu-ep" in Path(library).name.lower():  # it ends a bare path at its first space
             folder = '"' + folder.replace("\\", "\\\\").replace('"', '\\"') + '"'
@@ -129,10 +134,10 @@ def with_cache_dir(
 
 def with_env_var(
     model: str, settings: Settings, device: Device, options: Options, folder: str,
-    name: str = "ORT_MIGRAPHX_CACHE_DIR",
+    name: str = CACHE_DIR_VARIABLE,
 ) -> Session:  # fmt: skip
     """The same cache, for code that you cannot change. No quoting gets a space through."""
-    os.makedirs(folder, exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     os.environ[name] = folder  # until it is unset, it overrules both other modes
     return open_session(model, settings, device, options)
 
@@ -141,11 +146,14 @@ def with_epcontext(
     model: str, settings: Settings, device: Device, options: Options, folder: str,
     embed: bool = False, amd: bool = True,
 ) -> Session:  # fmt: skip
-    """Compile once into a context model, and from then on open that. Pin every dimension."""
+    """Compile once into a context model; from then on open that, and ignore `model`.
+
+    So use one folder for each model and shape, and pin every dimension.
+    """
     context = os.path.join(folder, "model_ctx.onnx")
     if os.path.exists(context):
         return open_session(context, settings, device, options)
-    os.makedirs(folder, exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     if amd and re.search(r"[^!-~]", folder):  # a space or non-ASCII letter: work from inside
         model = os.path.abspath(model)
         with contextlib.chdir(folder):
@@ -166,42 +174,35 @@ def backdate(folder: str | Path) -> dict[Path, int]:
 
 
 def was_loaded(session: Session, folder: str, before: dict[Path, int]) -> bool:
-    """Ask after a run(). The files also stay as they were if the CPU took the whole model."""
+    """Ask after a run(). Files also stay untouched if the CPU ran it, or another folder served."""
+    if not os.path.samefile(os.environ.get(CACHE_DIR_VARIABLE) or folder, folder):
+        return False
     after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
     providers = {part.ep_name for part in session.get_provider_graph_assignment_info()}
     return bool(before and after == before and providers - {"CPUExecutionProvider"})
 
 
-def is_close(fresh: Array, cached: Array, limit: float, least_scale: float = 0) -> bool:
-    """Two compiles may pick other kernels, so allow a small error, on average and at its worst."""
-    differs = fresh != cached
-    expected = fresh[differs].astype(np.result_type(fresh, np.float64))
-    ordinary = abs(expected[expected.real > -9000])  # a mask's huge values must excuse nothing
-    with np.errstate(all="ignore"):  # the error near zero follows the other values' size
-        scale = np.fmax(np.hypot.reduce(ordinary) / np.sqrt(ordinary.size), least_scale)
-        errors = abs(expected - cached[differs]) / np.maximum(abs(expected), scale)
-        return bool(np.sum(errors**2) <= limit**2 * errors.size and np.all(errors <= 8 * limit))
-
-
 def compare_with_fresh(fresh: list[Array], cached: list[Array]) -> str:
-    if all(map(np.array_equal, fresh, cached)):
-        return "identical"
+    """Two compiles may pick other kernels, so the last digits can differ."""
     for a, b in zip(fresh, cached, strict=True):
-        if a.shape != b.shape or not is_close(a, b, 5e-3 if a.dtype == np.float16 else 1e-4):
+        rtol = 1e-2 if a.dtype == np.float16 else 1e-4 if a.dtype.kind == "f" else 0
+        atol = rtol * np.median(abs(np.nan_to_num(a, posinf=0, neginf=0) * 1.0))  # near zero
+        if a.shape != b.shape or not np.allclose(a, b, rtol, atol, equal_nan=True):
             return "DIFFERENT"
-    return "close"
+        if np.isnan(a).all():
+            return "unknown (all NaN, or empty)"
+    return "identical" if all(map(np.array_equal, fresh, cached)) else "close"
 
 
-def sample_inputs(model: str) -> tuple[dict[str, Array], dict[str, int]]:
+def sample_inputs(model: str, **sizes: int) -> tuple[dict[str, Array], dict[str, int]]:
     """Something to run on, and a size for each dimension that the model leaves open."""
-    feed: dict[str, Array] = {}
-    dims: dict[str, int] = {}
+    feed = {}
     for spec in ort.InferenceSession(model, providers=["CPUExecutionProvider"]).get_inputs():
-        dims |= {dim: 1 for dim in spec.shape if isinstance(dim, str)}
-        shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
-        dtype = spec.type.removeprefix("tensor(").replace("float)", "float32").rstrip(")")
+        sizes = {dim: 1 for dim in spec.shape if isinstance(dim, str)} | sizes
+        shape = [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in spec.shape]
+        dtype = "float32" if spec.type == "tensor(float)" else spec.type[len("tensor(") : -1]
         feed[spec.name] = np.asarray(np.random.default_rng(0).uniform(1, 2, shape), dtype)
-    return feed, dims
+    return feed, sizes
 
 
 def demo(model: str | Path, library: str | Path | None = None) -> None:
@@ -216,23 +217,24 @@ def demo(model: str | Path, library: str | Path | None = None) -> None:
     options = {"profile": "migraphx"} if "amdgpu-ep" in library.name.lower() else {}
     model = os.path.abspath(model)
     feed, dims = sample_inputs(model)
-    with contextlib.ExitStack() as undo:
-        # Short relative names work in every mode, whatever the user's folders are called.
-        undo.enter_context(contextlib.chdir(undo.enter_context(tempfile.TemporaryDirectory())))
-        undo.callback(os.environ.update, dict(os.environ))
-        os.environ.pop("ORT_MIGRAPHX_CACHE_DIR", None)
-        fresh = open_session(model, new_settings(dims), gpu, options).run(None, feed)
-        for start in (with_cache_dir, with_env_var, with_epcontext):
-            folder = start.__name__.removeprefix("with_")
-            try:
+    environment = dict(os.environ)
+    # From inside a new folder, short names work in every mode, whatever its own path is like.
+    with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
+        try:
+            os.environ.pop(CACHE_DIR_VARIABLE, None)  # it would overrule every mode
+            fresh = open_session(model, new_settings(dims), gpu, options).run(None, feed)
+            for start in (with_cache_dir, with_env_var, with_epcontext):
+                folder = start.__name__.removeprefix("with_")
                 start(model, new_settings(dims), gpu, options, folder).run(None, feed)  # compiles
                 before = backdate(folder)
                 session = start(model, new_settings(dims), gpu, options, folder)  # should load
-            finally:
-                os.environ.pop("ORT_MIGRAPHX_CACHE_DIR", None)
-            outputs = compare_with_fresh(fresh, session.run(None, feed))
-            loaded = "yes" if was_loaded(session, folder, before) else "NO"
-            print(f"{folder:<10} loaded from disk: {loaded:<4} outputs vs fresh: {outputs}")
+                outputs = compare_with_fresh(fresh, session.run(None, feed))
+                loaded = "yes" if was_loaded(session, folder, before) else "NO"
+                print(f"{folder:<10} loaded from disk: {loaded:<4} outputs vs fresh: {outputs}")
+                os.environ.pop(CACHE_DIR_VARIABLE, None)
+        finally:
+            os.environ.pop(CACHE_DIR_VARIABLE, None)
+            os.environ.update(environment)
 
 
 # ==================================================================================================
@@ -245,10 +247,10 @@ import errno
 import importlib.util
 import itertools
 import logging
+import marshal
 import math
 import pickle
 import platform
-import py_compile
 import shutil
 import signal
 import subprocess
@@ -387,10 +389,18 @@ def digest(path: Path) -> str:
     return fingerprint(list(map(digest_part, starts)))
 
 
+def links_to(path: Path) -> Iterator[Path]:
+    """Every symbolic link on the way to an existing file."""
+    for step in filter(os.path.islink, (path, *path.parents)):
+        yield step
+        yield from links_to(step.parent / os.readlink(step))
+
+
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes whenever the file is written or replaced, even if its old bytes and date are then put back."""
     try:
-        file, link = path.stat(), path.lstat()
+        file = path.stat()
+        links = [link.lstat().st_ctime_ns for link in links_to(path)]
         changed = file.st_ctime_ns
         if sys.platform == "win32":  # there, st_ctime is the time of creation
             import msvcrt
@@ -402,7 +412,7 @@ def stamp(path: Path) -> tuple[int, ...]:
             changed = times[3]
     except OSError:
         return ()
-    return file.st_ino, file.st_size, file.st_mtime_ns, changed, link.st_ino, link.st_ctime_ns
+    return file.st_ino, file.st_size, file.st_mtime_ns, changed, *links
 
 
 class Watch:
@@ -458,6 +468,7 @@ WINDOWS_STATUS = {
     0xE06D7363: "an uncaught C++ exception",
 }
 KILLED_FOR_MEMORY = (-9, 0xC0000017)
+OWN_CODE = sys._getframe().f_code
 NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 
 
@@ -498,9 +509,8 @@ class Children:
 
     def supervise(self, what: str) -> tuple[int | None, str]:
         """Returns the child's exit status, or None after a time-out, and the end of what it printed."""
-        program = self.scratch / "child.pyc"  # compiled once, since that takes Python longer than a warm start
-        if not program.exists():
-            py_compile.compile(__file__, str(program), doraise=True)
+        program = self.scratch / "child.pyc"  # compiling this file again would take longer than a warm start
+        program.write_bytes(importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(OWN_CODE))
         command = [sys.executable, str(program), "--child", str(self.scratch), __name__]
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         environment = self.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), short_path(self.scratch))
@@ -812,7 +822,7 @@ def with_optimized_model(model: str, settings: Settings, device: Device, options
     if os.path.exists(saved):
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         return open_session(saved, settings, device, options)
-    os.makedirs(folder, exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     settings.optimized_model_filepath = saved
     settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
     settings.log_severity_level = 3  # it would warn that the file suits this processor only
@@ -884,7 +894,7 @@ MIGRAPHX_EP = Traits(
     },
     safe="cache_dir",
     cache_option="cache_dir",
-    cache_variable="ORT_MIGRAPHX_CACHE_DIR",
+    cache_variable=CACHE_DIR_VARIABLE,
     read_only={"disable_caching": "1"},
 )
 AMDGPU_EP = replace(MIGRAPHX_EP, ep_name="AMDGPUExecutionProvider", defaults={"profile": "migraphx"})
@@ -926,6 +936,7 @@ FILE_SETTING = re.compile(r"table_name$|backend_path$", re.IGNORECASE)  # these 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 ON = ("1", "true", "on", "enable", "enabled")
 PROCESS_LOCKS: dict[int, threading.RLock] = {}
+HALF_REGISTERED: dict[Path, str] = {}  # onnxruntime refused these libraries, and why, but goes on listing their GPUs
 
 
 class Wish(NamedTuple):
@@ -1080,6 +1091,8 @@ def plugin_at(path: Path) -> Provider:
 
 def find_plugins(wish: Wish) -> tuple[list[Provider], list[str]]:
     """The plugins to try, in order, and why there are no more."""
+    if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+        raise UserError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
     if wish.library:
         plugin = plugin_at(wish.library)
         if wish.provider not in ("auto", plugin.traits.name):
@@ -1091,8 +1104,10 @@ def find_plugins(wish: Wish) -> tuple[list[Provider], list[str]]:
     absent = "AMD's plugin wheel is not installed"
     if sys.platform == "win32":
         absent = f"no Windows ML AMD GPU package is installed (--install-ep installs it). {TRY_DIRECTML}"
+        with suppress(AttributeError):  # a kernel32 that knows no packages
+            packages = find_packages()
         try:
-            packages = find_packages() or ask_powershell()
+            packages = packages or ask_powershell()
         except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, AttributeError) as error:
             absent = f"PowerShell did not list the packages ({type(error).__name__}); use --ep-library"
     plugins = [Provider(AMDGPU_EP, package) for package in packages]
@@ -1126,9 +1141,13 @@ def load_plugin(plugin: Provider) -> list[Device]:
     if "_1.8.60." in str(library) and int(ort.__version__.split(".")[1]) < 27:  # it would crash the process
         raise UserError(f"Package 1.8.60 needs onnxruntime 1.27, and this is {ort.__version__}. Update either")
     with process_lock():
+        if library in HALF_REGISTERED:
+            raise UserError(HALF_REGISTERED[library])
         try:
             return register(library, name)
         except Exception as error:
+            if "allocator that is already registered" in str(error):
+                HALF_REGISTERED[library] = str(error)
             name_is_taken = any(entry.ep_name == name for entry in ort.get_ep_devices())
             if "library is already registered" in str(error) and not name_is_taken:
                 return []  # a library that adds no device stays registered all the same
@@ -1185,69 +1204,59 @@ def list_gpus(plugin: Provider) -> list[Provider]:
     return gpus
 
 
-@dataclass
+Lister = Callable[[Provider], list[Provider]]  # list_gpus(), here or in a child
+
+
 class Search:
     """Goes through the libraries and their GPUs in the order of preference, and notes what it passes over."""
 
-    device: int
-    list_gpus: Callable[[Provider], list[Provider]]
-    failures: list[str] = field(default_factory=list)
-    absences: list[str] = field(default_factory=list)  # these, by themselves, let `auto` go on to the CPU
+    def __init__(self, wish: Wish) -> None:
+        self.wish = wish
+        self.plugins, self.absences = find_plugins(wish)  # absences alone let `auto` go on to the CPU
+        self.failures: list[str] = []
 
-    def candidates(self, plugins: list[Provider]) -> Iterator[Provider]:
-        for plugin in plugins:
-            others: list[Provider] = []
-            for gpus in self.listings(plugin):
-                yield gpus[self.device]
-                if self.device == 0 and plugin.traits.name == "amdgpu":
-                    others += gpus[1:]
-            yield from (replace(gpu, substitute=True) for gpu in others)
+    def choose(self, lister: Lister, prove: Callable[[Provider], None]) -> Provider:
+        """In order: the given library, Windows ML's package, AMD's wheel, the built-in provider, the CPU."""
+        self.failures, failed_trial = [], False
+        for plugin in self.plugins:
+            for gpu in self.candidates(plugin, lister):
+                try:
+                    prove(replace(gpu, doubtful=gpu.doubtful or failed_trial))
+                    return replace(gpu, passed_over=tuple(self.failures))
+                except UserError as error:
+                    failed_trial, why = True, advise(error, "Update the GPU driver.")
+                    self.failures.append(f"{gpu.library}, adapter {gpu.adapter}: {why}")
+        if self.failures:
+            what = "The plugin" if self.wish.library else "AMD's plugin is installed but"
+            raise UserError(f"{what} cannot be used with onnxruntime {ort.__version__}. {' '.join(self.failures)}")
+        absences = "; ".join(dict.fromkeys(self.absences))
+        return find_built_in(self.wish, f"no AMD plugin found: {absences}" if absences else None)
 
-    def listings(self, plugin: Provider) -> Iterator[list[Provider]]:
-        """The GPUs of each of the plugin's libraries that loads."""
+    def candidates(self, plugin: Provider, lister: Lister) -> Iterator[Provider]:
+        """The wished GPU on each of the plugin's libraries. Only device 0 may then give way to the others."""
+        device, others = self.wish.device, []
         try:
             libraries = libraries_of(plugin)
         except UserError as error:
-            self.failures.append(str(error))
-            return
+            return self.failures.append(str(error))
         for library in libraries:
             name = library.library or library.wheel
             try:
-                gpus = self.list_gpus(library)
+                gpus = lister(library)
             except UserError as error:
                 self.failures.append(f"{name}: {advise(error, 'Update onnxruntime and the GPU driver.')}")
                 continue
-            if self.device < len(gpus):
-                yield gpus
+            if device < len(gpus):
+                yield gpus[device]
+                others += gpus[1:]
             elif gpus:
-                self.failures.append(f"{name} has no device {self.device}, only {len(gpus)}: --device counts from 0.")
+                self.failures.append(f"{name} has no device {device}, only {len(gpus)}: --device counts from 0.")
             elif library.wheel:
                 self.absences.append(f"{name} lists no AMD GPU, or is an empty placeholder")
             else:
                 self.failures.append(f"{name} lists no device. Check that the GPU and its driver are installed.")
-
-
-def find_provider(
-    wish: Wish, lister: Callable[[Provider], list[Provider]], prove: Callable[[Provider], None]
-) -> Provider:
-    """In order: the given library, Windows ML's package, AMD's wheel, the built-in provider, the CPU."""
-    if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
-        raise UserError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
-    plugins, absences = find_plugins(wish)
-    search = Search(wish.device, lister, absences=absences)
-    failed_trial = False
-    for gpu in search.candidates(plugins):
-        try:
-            prove(replace(gpu, doubtful=gpu.doubtful or failed_trial))
-        except UserError as error:
-            failed_trial = True
-            search.failures.append(f"{gpu.library}, adapter {gpu.adapter}: {advise(error, 'Update the GPU driver.')}")
-        else:
-            return replace(gpu, passed_over=tuple(search.failures))
-    if search.failures:
-        what = "The plugin" if wish.library else "AMD's plugin is installed but"
-        raise UserError(f"{what} cannot be used with onnxruntime {ort.__version__}. {' '.join(search.failures)}")
-    return find_built_in(wish, "no AMD plugin found: " + "; ".join(absences) if absences else None)
+        if device == 0 and plugin.traits.name == "amdgpu":
+            yield from (replace(gpu, substitute=True) for gpu in others)
 
 
 def find_built_in(wish: Wish, no_plugin: str | None) -> Provider:
@@ -1398,8 +1407,10 @@ def placement(session: Session, traits: Traits) -> Placement:
     return Placement(tuple(taken), tuple(left), partitions)
 
 
-def has_open_dims(session: Session) -> bool:
-    return any(not isinstance(dim, int) for spec in session.get_inputs() for dim in spec.shape)
+def shapes_can_vary(session: Session, traits: Traits) -> bool:
+    """By an open dimension, or by what a node on the CPU makes of the data."""
+    dims = [dim for spec in session.get_inputs() for dim in spec.shape]
+    return not all(isinstance(dim, int) for dim in dims) or bool(placement(session, traits).on_cpu)
 
 
 # ==================================================================================================
@@ -1425,8 +1436,10 @@ HARMLESS_SETTINGS = (
     "intra_op_num_threads", "inter_op_num_threads", "execution_mode", "enable_cpu_mem_arena", "enable_mem_pattern",
     "enable_mem_reuse", "log_severity_level", "log_verbosity_level", "logid", "enable_profiling", "profile_file_prefix",
 )  # fmt: skip
+REFUSED = "the provider refused the stored program, as it does after an update of MIGraphX, and compiled again"
 KEYWORDS = {"--ep-library": "ep_library", "--provider": "provider", "--device": "device", "--dim": "dims"}
 Key = dict[str, str]
+SetupMaker = Callable[[Provider], Setup]
 Shapes = dict[str, tuple[int, ...]]  # of one run's inputs
 
 
@@ -1657,11 +1670,14 @@ def discard(entry: Path) -> bool:
     return True
 
 
-def sweep(cache_dir: Path, owner: str, version: object) -> tuple[list[Path], list[Path]]:
-    """Remove dead entries. Returns the superseded ones and the live ones, each the least recently used first."""
+def sweep(cache_dir: Path, versions: Mapping[str, object]) -> tuple[list[Path], list[Path]]:
+    """Remove dead entries. Returns the superseded ones and the live ones, each the least recently used first.
+
+    `versions` has the current version of some models, by owner. Of any other, it is the one that was used last.
+    """
     superseded: list[Path] = []
     live: list[Path] = []
-    current = {owner: version}  # of any other model, the version that was used last
+    current = dict(versions)
     for entry in entries(cache_dir):
         manifest = read_manifest(entry)
         if manifest is None:
@@ -1675,9 +1691,9 @@ def sweep(cache_dir: Path, owner: str, version: object) -> tuple[list[Path], lis
     return superseded, live
 
 
-def make_room(cache_dir: Path, owner: str, version: object, size: int) -> None:
+def make_room(cache_dir: Path, versions: Mapping[str, object], size: int) -> None:
     """Live entries stay, since the disk may be full of something else."""
-    for entry in sweep(cache_dir, owner, version)[0]:
+    for entry in sweep(cache_dir, versions)[0]:
         if shutil.disk_usage(cache_dir).free < 2 * size + 2**16:  # a program can be larger than its model
             discard(entry)
 
@@ -1699,14 +1715,13 @@ def require_room(folder: Path, size: int, name_length: int = 25) -> None:
         raise OSError(f"No space left in {folder}")
 
 
-def prune(stored: Path, manifest: Manifest, request: Request) -> None:
-    """Apply the bounds, once something has been stored."""
-    superseded, live = sweep(stored.parent, owner_of(stored), manifest.version)
-    versions, setups = ([e for e in group if owner_of(e) == owner_of(stored)] for group in (superseded, live))
-    for entry in versions[:-KEEP_SUPERSEDED]:
+def prune(request: Request, versions: Mapping[str, object]) -> None:
+    """Apply the bounds, once something has been stored. Those by count apply to the models in `versions`."""
+    superseded, live = sweep(request.cache_dir, versions)
+    for entry in [entry for entry in superseded if owner_of(entry) in versions][:-KEEP_SUPERSEDED]:
         discard(entry)
     if request.max_bytes is None:
-        for entry in setups[:-KEEP_SETUPS]:
+        for entry in [entry for entry in live if owner_of(entry) in versions][:-KEEP_SETUPS]:
             request.log(logging.WARNING, f"Over {KEEP_SETUPS} setups share this cache, so {entry.name} goes")
             discard(entry)
         return
@@ -1733,7 +1748,7 @@ class ShapeStore:
         self.record = self.read_record()
         self.digests: dict[str, tuple[tuple[int, ...], str]] = {}  # program -> its stamp when it was hashed, digest
         self.whole_graph = False  # with nodes on the CPU, the data can decide which program a run loads
-        self.warned = False
+        self.warned, self.last_change = False, 0
         if not (entry / RECORD).exists():  # release 1.0 kept no record
             with self.lock():
                 self.repair()
@@ -1807,8 +1822,9 @@ class ShapeStore:
             is_new = shape not in self.record.shapes  # whoever held the lock may have stored it
             if is_new and shape:
                 self.announce(shape)
-            if is_new and self.writable:
-                make_room(self.entry.parent, owner_of(self.entry), self.manifest.version, self.size)
+            sweeps = self.writable and (self.entry / MANIFEST).exists()  # a cleared entry would sweep itself away
+            if is_new and sweeps:
+                make_room(self.request.cache_dir, {}, self.size)
                 require_room(self.entry, self.size)
             before, self.record.compiling = self.stamps(), True
             self.save()
@@ -1822,9 +1838,22 @@ class ShapeStore:
             if is_new and shape and self.writable:
                 self.record.shapes[shape] = written if written and self.whole_graph else None
                 self.save()
-        if written:
-            prune(self.entry, self.manifest, self.request)
+        if written and sweeps:
+            prune(self.request, {})
         return result
+
+    def take_in_strays(self) -> None:
+        """Where the data decides a partition's shape, any run may have compiled. Checksum that at once."""
+        with suppress(OSError):
+            changed, self.last_change = self.last_change, os.stat(self.entry).st_mtime_ns
+            if changed == self.last_change or not self.writable:
+                return
+            record = self.read_record()
+            if set(filter(PROGRAM_NAME.fullmatch, self.stamps())) - record.programs.keys() and not record.compiling:
+                self.request.log(logging.INFO, "miss: compiled for a shape that depends on the data")
+                with self.lock():
+                    self.repair()
+                    self.save()
 
     def announce(self, shape: str) -> None:
         own = {name for names in self.record.shapes.values() for name in names or ()}
@@ -1844,9 +1873,6 @@ class ShapeStore:
             self.save()
 
 
-REFUSED = "the provider refused the stored program, as it does after an update of MIGraphX, and compiled again"
-
-
 class Guard:
     """One run at a time, since the provider holds one program; and no new shape unchecked."""
 
@@ -1860,21 +1886,30 @@ class Guard:
 
     def run(self, method: Any, shapes: Shapes | None, *arguments: Any) -> Any:
         with self.lock:
-            if self.store is None or (shapes is not None and shapes == self.loaded):
+            if self.store is None:
                 return method(*arguments)
-            if not self.retired and shapes not in self.spared:
-                self.loaded = None
-                try:
-                    result = self.store.run(shapes, partial(method, *arguments))
-                except Exception as error:
-                    self.give_up(shapes, error)
-                else:
-                    self.loaded = shapes
-                    return result
-            if method.__name__ == "run_with_iobinding":  # a binding belongs to one session
-                raise UserError(f"The cache cannot serve these inputs. Mend {self.store.entry}, or use run().")
-            self.spare = self.spare or self.open_spare()
-            return getattr(self.spare, method.__name__)(*arguments)
+            if shapes is not None and shapes == self.loaded:
+                result = method(*arguments)
+            else:
+                result = self.run_other(self.store, method, shapes, arguments)
+            if not self.store.whole_graph:
+                self.store.take_in_strays()
+            return result
+
+    def run_other(self, store: ShapeStore, method: Any, shapes: Shapes | None, arguments: tuple[Any, ...]) -> Any:
+        if not self.retired and shapes not in self.spared:
+            self.loaded = None
+            try:
+                result = store.run(shapes, partial(method, *arguments))
+            except Exception as error:
+                self.give_up(shapes, error)
+            else:
+                self.loaded = shapes
+                return result
+        if method.__name__ == "run_with_iobinding":  # a binding belongs to one session
+            raise UserError(f"The cache cannot serve these inputs. Mend {store.entry}, or use run().")
+        self.spare = self.spare or self.open_spare()
+        return getattr(self.spare, method.__name__)(*arguments)
 
     def give_up(self, shapes: Shapes | None, error: Exception) -> None:
         # After a failed save, the provider would run its new program on the previous shape.
@@ -2052,7 +2087,7 @@ class Attempt:
     def build(self) -> Opened:
         cache_dir, model = self.request.cache_dir, self.read_model()
         manifest = Manifest(self.keys[0], self.data_digests(model.data), {}, open=False)
-        make_room(cache_dir, self.owner, manifest.version, model.size)
+        make_room(cache_dir, {self.owner: manifest.version}, model.size)
         require_room(cache_dir, 0)
         with compile_lock(cache_dir / f"{self.owner}.lock", self.request):
             self.watch.require_still()
@@ -2071,7 +2106,7 @@ class Attempt:
             for other in filter(read_manifest, self.rejected):  # only now: the fault may have been the GPU's
                 discard(other)
         with suppress(OSError):
-            prune(entry, manifest, self.request)
+            prune(self.request, {self.owner: manifest.version})
         return opened
 
     def compile(self, model: Model, entry: Path, manifest: Manifest) -> Manifest:
@@ -2166,7 +2201,7 @@ class Attempt:
         size = sum((self.model.parent / name).stat().st_size for name in (self.model.name, *manifest.data))
         try:
             if shutil.disk_usage(entry).free < size + 2**16:
-                make_room(entry.parent, owner_of(entry), manifest.version, size)
+                make_room(entry.parent, {self.owner: manifest.version}, size)
             require_room(entry, size, LONGEST_PROGRAM_NAME)
             store = ShapeStore(entry, manifest, self.request, size, writable=True)
         except OSError as error:
@@ -2178,7 +2213,7 @@ class Attempt:
 
     def guard(self, session: Session, store: ShapeStore) -> Session:
         store.whole_graph = not placement(session, self.setup.traits).on_cpu
-        if self.setup.traits.confuses_shapes and (has_open_dims(session) or not store.whole_graph):
+        if self.setup.traits.confuses_shapes and shapes_can_vary(session, self.setup.traits):
             raise Uncacheable("with open dimensions, this provider's cache confuses shapes. Pin them all with --dim.")
         return guarded(session, Guard(self.request, store, self.open_spare))
 
@@ -2229,7 +2264,7 @@ def open_somehow(request: Request, setup: Setup) -> Opened:
         session = reopen()
     except Exception as error:
         raise UserError(f"{request.model} cannot be opened, even with no cache: {advise(error)}") from error
-    if setup.traits.cache_option and has_open_dims(session):
+    if setup.traits.cache_option and shapes_can_vary(session, setup.traits):
         session = guarded(session, Guard(request, None, reopen))
     return Opened(session, hit=False, why_uncached=why)
 
@@ -2237,29 +2272,37 @@ def open_somehow(request: Request, setup: Setup) -> Opened:
 # --- The way in ---
 
 
-def open_stored(request: Request, wish: Wish, setup_for: Callable[[Provider], Setup]) -> tuple[Setup, Opened] | None:
-    """An entry shows which of AMD's libraries and GPUs worked, so a hit needs no trial."""
-    plugins = [plugin for plugin in find_plugins(wish)[0] if plugin.traits.name == "amdgpu"]
-    manifests = filter(None, map(read_manifest, entries(request.cache_dir) if plugins else ()))
-    stored = {manifest.key.get("provider") for manifest in manifests}
+def open_stored(request: Request, search: Search, setup_for: SetupMaker) -> tuple[Setup, Opened] | None:
+    """An entry shows which library and GPU worked, so a hit needs no trial. Only the newest package counts."""
+    if not search.plugins or search.plugins[0].traits.name != "amdgpu":
+        return None
+    stored = {manifest.key.get("provider") for manifest in map(read_manifest, entries(request.cache_dir)) if manifest}
 
     def list_if_stored(plugin: Provider) -> list[Provider]:
         """Register no library in vain: with two of AMD's in a process, device tensors fail."""
-        return list_gpus(plugin) if plugin.wheel or stored.intersection(provider_parts(plugin)) else []
+        with suppress(OSError):
+            if not plugin.wheel and stored.isdisjoint(provider_parts(plugin)):
+                return []
+        return list_gpus(plugin)
 
-    for gpu in Search(wish.device, list_if_stored).candidates(plugins):
+    for gpu in search.candidates(search.plugins[0], list_if_stored):
         with suppress(Exception):  # whatever is wrong comes up again on the way to a compile
             return setup_for(gpu), open_cached(request, setup_for(gpu), build=False)
     return None
 
 
-def choose_provider(wish: Wish, options: Options, compiles: bool) -> Provider:
+def can_start_children() -> bool:
+    """In a frozen or embedded application, sys.executable would launch the application again."""
+    is_python = Path(sys.executable or "").name.lower().startswith("python") and not getattr(sys, "frozen", False)
+    return is_python and __file__.endswith(".py") and os.path.isfile(__file__)
+
+
+def choose_provider(search: Search, options: Options, compiles: bool) -> Provider:
     """The command's choice, with no more child processes than it needs."""
-    # In a frozen or embedded application, sys.executable would launch the application again.
-    alone = getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python")
+    alone = not can_start_children()
 
     def lister(plugin: Provider) -> list[Provider]:
-        if alone or wish.device == 0 or plugin.traits.name != "amdgpu":
+        if alone or search.wish.device == 0 or plugin.traits.name != "amdgpu":
             return list_gpus(plugin)
         with temporary_folder() as scratch:  # amdgpu-ep is likely to fail here, so keep it out of this process
             return list_in_child(Children(scratch, child_environment(), TRIAL_SECONDS), plugin)
@@ -2277,7 +2320,7 @@ def choose_provider(wish: Wish, options: Options, compiles: bool) -> Provider:
             except Exception as error:
                 raise UserError(str(error)) from error
 
-    return find_provider(wish, lister, prove)
+    return search.choose(lister, prove)
 
 
 def path_argument(keyword: str, value: Any) -> Path:
@@ -2377,9 +2420,10 @@ def cached_session(
         return replace(make_setup(chosen, given, level), settings=attributes)
 
     try:
-        found = open_stored(request, wish, setup_for)
+        search = Search(wish)
+        found = open_stored(request, search, setup_for)
         if not found:
-            setup = setup_for(choose_provider(wish, given, compiles=not only_if_cached))
+            setup = setup_for(choose_provider(search, given, compiles=not only_if_cached))
             if setup.provider.fallback_reason:
                 request.log(logging.WARNING, f"Running on the CPU: {setup.provider.fallback_reason}")
             found = setup, open_somehow(request, setup)
@@ -2411,30 +2455,30 @@ def download(url: str, target: Path, size: int, sha256: str, pauses: tuple[float
     import requests
 
     part = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part")
-    try:
-        with open(part, "xb") as file, requests.get(url, stream=True, timeout=(10, 30)) as response:
-            response.raise_for_status()
-            checksum = hashlib.sha256()
-            for chunk in response.iter_content(2**20):
-                checksum.update(chunk)
-                file.write(chunk)
-                if file.tell() > size:
-                    break
-                show_status(f"[{'#' * (40 * file.tell() // size):40}] {file.tell() / 1e6:.0f} of {size / 1e6:.0f} MB")
-        if checksum.hexdigest() != sha256:
-            raise OSError("what arrived has the wrong SHA-256")
-        if not os.path.lexists(target):
-            part.rename(target)
-        return
-    except requests.RequestException as error:
-        status = 500 if error.response is None else error.response.status_code
-        if not pauses or (status < 500 and status not in (408, 429)):
-            raise
-    finally:
-        show_status("")
-        part.unlink(missing_ok=True)
-    time.sleep(pauses[0])
-    download(url, target, size, sha256, pauses[1:])
+    for pause in (*pauses, None):
+        try:
+            with open(part, "xb") as file, requests.get(url, stream=True, timeout=(10, 30)) as response:
+                response.raise_for_status()
+                checksum = hashlib.sha256()
+                for chunk in response.iter_content(2**20):
+                    checksum.update(chunk)
+                    done = file.tell() + file.write(chunk)
+                    if done > size:
+                        break
+                    show_status(f"[{'#' * (40 * done // size):40}] {done / 1e6:.0f} of {size / 1e6:.0f} MB")
+            if checksum.hexdigest() != sha256:
+                raise OSError("what arrived has the wrong SHA-256")
+            if not os.path.lexists(target):
+                part.rename(target)
+            return
+        except requests.RequestException as error:
+            status = 500 if error.response is None else error.response.status_code
+            if pause is None or (status < 500 and status not in (408, 429)):
+                raise
+            time.sleep(pause)
+        finally:
+            show_status("")
+            part.unlink(missing_ok=True)
 
 
 def build_resnet50(path: Path) -> None:
@@ -2855,27 +2899,37 @@ def compare_arrays(name: str, expected: Array, actual: Array, tolerance: Toleran
 
 def compare_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> tuple[bool, float]:
     """Whether they are close, and the largest difference. Works in blocks, since each is widened to float64."""
-    close, largest, floating = True, 0.0, expected.dtype.kind in "fc"
-    rtol, atol, limit, typical = 0.0, tolerance.atol, None, 0.0
-    if floating:
-        sample = expected[:: expected.size // 2**22 + 1]
-        # The lower quartile, so that a few huge values, such as a mask's, cannot excuse the rest.
-        typical = float(np.quantile(abs(sample[sample != 0]).astype(np.float64), 0.25)) if sample.any() else 0.0
-        rtol = DEFAULT_RTOL[expected.real.itemsize] if tolerance.rtol is None else tolerance.rtol
-        if tolerance.rtol is None and atol is None:
-            limit = tolerance.noise[precision(tolerance, expected, actual)]
-    blocks = expected.size // 2**20 + 1
-    with np.errstate(over="ignore"):
+    floating, blocks = expected.dtype.kind in "fc", expected.size // 2**20 + 1
+    typical, scale = magnitudes(expected, actual)
+    rtol = (DEFAULT_RTOL[expected.real.itemsize] if tolerance.rtol is None else tolerance.rtol) if floating else 0
+    atol = rtol * typical if tolerance.atol is None else tolerance.atol
+    within, largest, worst_error, squares, count = True, 0.0, 0.0, 0.0, 0
+    with np.errstate(all="ignore"):
         for a, b in zip(np.array_split(expected, blocks), np.array_split(actual, blocks), strict=True):
             wide = a.astype(np.result_type(a, np.float64))
             # Unsigned subtraction is exact for any two integers, where float64 is not.
             gap = abs(wide - b) if floating else np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
             largest = max(largest, min(float(gap.max()), sys.float_info.max))
-            if limit:
-                close &= is_close(a, b, limit, typical)
-            else:
-                close &= bool(np.all(gap <= rtol * abs(wide) + (rtol * typical if atol is None else atol)))
-    return close, largest
+            within &= bool(np.all(gap <= rtol * abs(wide) + atol))
+            errors = gap[gap > 0] / np.maximum(abs(wide[gap > 0]), scale)
+            worst_error = max(worst_error, errors.max(initial=0))
+            squares, count = squares + np.sum(errors**2), count + errors.size
+    if not floating or tolerance.rtol is not None or tolerance.atol is not None:
+        return within, largest
+    noise = tolerance.noise[precision(tolerance, expected, actual)]  # allowed on average, and 8 times that at worst
+    return bool(squares <= noise**2 * count and worst_error <= 8 * noise), largest
+
+
+def magnitudes(expected: Array, actual: Array) -> tuple[float, float]:
+    """A small but ordinary value of an output, and the size that the error of its values near zero follows."""
+    step = expected.size // 2**22 + 1
+    sizes = abs(expected[::step].astype(np.result_type(expected, np.float64)))
+    typical = float(np.quantile(sizes[sizes != 0], 0.25)) if sizes.any() else 0.0
+    moved = sizes[expected[::step] != actual[::step]]
+    with np.errstate(over="ignore"):
+        root_mean_square = float(np.sqrt(np.mean(moved**2))) if moved.size else 0.0
+    # Bounded, so that a mask's huge values, or boxes in pixels beside scores, cannot excuse the rest.
+    return typical, min(max(root_mean_square, typical), max(10 * typical, 4))
 
 
 def worst(matches: list[Match]) -> Match:
@@ -2890,6 +2944,10 @@ def compare(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Match:
     matches = [compare_arrays(name, array, actual[name], tolerance) for name, array in expected.items()]
     if not any(array.size for array in expected.values()):
         matches.append(Match("inconclusive", None, "every output is empty. Give real data with --inputs"))
+    kinds = {(a.dtype.kind in "iub", match.verdict) for a, match in zip(expected.values(), matches, strict=False)}
+    if {(True, "different"), (False, "close")} <= kinds and (False, "different") not in kinds:
+        why = f"{worst(matches).why}, but the floats are close, and other kernels can tip a tie. Allow it with --atol"
+        return Match("inconclusive", worst(matches).max_abs_diff, why)
     return worst(matches)
 
 
@@ -2964,8 +3022,10 @@ def judge(name: str, mode: Mode, trial: Trial, reference: Reference) -> Row:
     finished = isinstance(trial.warm or trial.cold, Start)
     match = judge_outputs(reference, starts) if finished else None
     exported = matching(trial.before, mode.program) if mode.export and finished else []
-    loaded, evidence = cast(bool | None, False), f"an export, which nothing loads back: wrote {', '.join(exported)}"
-    if not exported:
+    loaded: bool | None
+    if exported:
+        loaded, evidence = False, f"an export, which nothing loads back: wrote {', '.join(exported)}"
+    else:
         loaded, evidence = judge_load(mode, trial, reference.setup.traits == CPU)
     cold, warm = timing_of(trial.cold, tolerance), timing_of(trial.warm, tolerance)
     row = Row(name, "failed", None, loaded, evidence, match, cold, warm, trial.before)
@@ -3001,24 +3061,28 @@ def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:
         values = np.array([run.ravel()[:size][:: size // 2**20 + 1].real for run in runs], np.float64)
         values = values[:, np.isfinite(values).all(axis=0)]
         noise = KERNEL_NOISE[precision(tolerance, *runs)] if runs[0].dtype.kind in "fc" else 0
-        ordinary = abs(values[values > -9000])
+        ordinary = abs(values[values > -9000])  # not a mask's
         moved = values[:, (np.diff(np.sort(values, axis=0), axis=0) > noise * ordinary.max(initial=0)).all(axis=0)]
     return bool((moved != np.round(moved)).any()) or len(np.unique(moved)) >= 64
 
 
-def is_saturated(runs: list[Array]) -> bool:
-    """Empty, or nothing but 0 and 1, whatever the inputs: a change behind it stays hidden."""
-    floats = runs[0].dtype.kind == "f"
-    return floats and all(np.all((abs(run) < 1e-30) | (abs(abs(run) - 1) < 1e-6)) for run in runs)
+def is_stuck(runs: list[Array]) -> bool:
+    """Empty, one class number, or all 0 and 1, whatever the inputs: a change behind it stays hidden."""
+    first = runs[0]
+    if first.dtype.kind == "f":
+        return all(run.shape == first.shape and np.allclose(run, first > 0.5, 0, 1e-6) for run in runs)
+    return all(run.shape == first.shape and len(np.union1d(run, first)) <= 1 for run in runs)
 
 
 def could_show_staleness(fresh: Start, warm: Start, tolerance: Tolerance) -> bool:
     both = [probe if other else None for probe, other in zip(fresh.probed, warm.probed, strict=True)]
-    telling = saturated = False
+    telling = stuck = False
     for name, output in fresh.outputs.items():
-        telling |= is_telling([output, *(probe[name] for probe in both[:2] if probe and name in probe)], tolerance)
-        saturated |= is_saturated([output, *(probe[name] for probe in both if probe and name in probe)])
-    return telling and not saturated
+        if is_telling([output, *(probe[name] for probe in both[:2] if probe and name in probe)], tolerance):
+            telling = True
+        elif is_stuck([output, *(probe[name] for probe in both if probe and name in probe)]):
+            stuck = True
+    return telling and not stuck
 
 
 def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
@@ -3038,11 +3102,18 @@ def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
     if row.match and row.match.verdict == "different":
         names = ", ".join(matching(trial.before, mode.program))
         why = f"loads but is stale, or its bytes have changed: {row.match.why}. Delete {names}; use cached_session()."
-        return replace(row, reason=why)
+        return replace(
+            row, reason=f"{why} If it was made with options, such as fp16, first try with the same --option."
+        )
     if matching(trial.after.keys() - trial.before, "*.mxr"):
         return replace(row, reason=f"{NO_ENTRY} for one of its partitions. Run your application once to fill it.")
     if row.status == "ok" and not could_show_staleness(reference.fresh, warm, reference.tolerance):
-        why = "loads, but outputs as plain as these would match a stale program too. Give real data with --inputs."
+        larger = (
+            f", or larger sizes with --dim ({', '.join(reference.model.dim_names)})"
+            if reference.model.dim_names
+            else ""
+        )
+        why = f"loads, but such plain outputs would match a stale program too. Give real data with --inputs{larger}."
         return replace(undecided, reason=why, match=Match("inconclusive", 0.0))
     return row
 
@@ -3081,9 +3152,9 @@ def ruled_out(name: str, job: Job, model: Model, fresh: Start | None) -> str | N
 
 
 def shapes_depend_on_data(cold: Start | Failure) -> bool:
-    """Of an EPContext start on AMD's plugin. Newer releases refuse such a model; older ones write no program."""
+    """Of an EPContext start on AMD's plugin. Newer releases refuse; older ones name a program that they never wrote."""
     if isinstance(cold, Failure):
-        return "dynamic input shapes" in cold.text
+        return "dynamic input shapes" in cold.text or "read MXR file for embedding" in cold.text
     return bool(cold.placed.on_provider and cold.placed.on_cpu and not matching(cold.created, "*.mxr"))
 
 
@@ -3139,11 +3210,10 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
         return result
     placed = last_placement(job)
     text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
-    if result.died and not result.exhausted and placed and placed.on_cpu and placed.on_provider:
+    crashed_on_amd = result.died and not result.exhausted and job.setup.traits.name == "amdgpu"
+    if crashed_on_amd and placed and placed.on_cpu:
         operators = ", ".join(sorted(set(placed.on_cpu)))
-        text += f". AMD's plugin can crash where the GPU feeds a node on the CPU: replace {operators}" * (
-            job.setup.traits.name == "amdgpu"
-        )
+        text += f". AMD's plugin can crash where the GPU feeds a node on the CPU: replace {operators}"
     if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
         return replace(result, text=f"{text} (No space left)", exhausted=True)
     return replace(result, text=text)
@@ -3199,7 +3269,7 @@ def keep(folder: Path, out_dir: Path, in_use: list[Path | None]) -> Path:
         target = out_dir / f"{folder.name}-{number}"
 
 
-def locate_cache(path: Path) -> Path:
+def locate_cache(path: Path, model: Path) -> Path:
     """The folder of .mxr files or the compiled model that `path` is, or that lies alone below it."""
     if not path.is_dir():
         return path
@@ -3221,6 +3291,11 @@ def locate_cache(path: Path) -> Path:
             f"{path} belongs to cached_session(), which checks its entries at each start. To test that, pass --mode "
             "safe in place of --check-cache."
         )
+    others = [file.name for file in path.glob("*.onnx") if file.name != model.name]
+    if others:
+        raise UserError(
+            f"{path} holds no .mxr. If one of {', '.join(others)} is the cache, pass --check-cache that file."
+        )
     return path
 
 
@@ -3230,7 +3305,9 @@ def read_cache(path: Path, model: Path) -> tuple[str | None, str]:
 
     if path.is_dir():
         return "cache_dir", ""
-    if not path.is_file() or path.suffix.lower() == ".mxr":
+    if not path.exists():
+        raise UserError(f"The cache {path} does not exist. Check --check-cache.")
+    if not path.is_file() or path.suffix.lower() in (".mxr", ".bin", ".data"):
         raise UserError(f"--check-cache needs a folder of .mxr files or a compiled ONNX file, and {path} is neither.")
     path.open("rb").close()  # what we may not read is not damaged
     if model.is_file() and filecmp.cmp(path, model, shallow=False):
@@ -3240,7 +3317,7 @@ def read_cache(path: Path, model: Path) -> tuple[str | None, str]:
     except UserError as error:
         if isinstance(error.__cause__, PermissionError):
             raise
-        return None, ""
+        return "optimized_model" if path.suffix.lower() == ".ort" else None, ""
     for program in filter(os.path.isfile, (path.parent / name for name in compiled.programs)):
         program.open("rb").close()
     return "epcontext" if "EPContext" in compiled.operators else "optimized_model", compiled.compiled_by
@@ -3263,28 +3340,29 @@ def audit_folder(folder: Path, plan: Plan, reference: Reference, fresh_pinned: b
     unclaimed = {path.name for path in folder.glob("*.mxr")}
     rows: list[Row] = []
     pinnings = [fresh_pinned, not fresh_pinned] if plan.job.dims else [fresh_pinned]
-    for from_bytes, pinned in itertools.product((False, True), pinnings):
-        if not unclaimed or (from_bytes and (rows or plan.model.data)):
+    ways = [(from_bytes, pinned) for from_bytes in (False, True) for pinned in pinnings]
+    for from_bytes, pinned in ways:
+        if not unclaimed or (from_bytes and (rows or plan.model.data)):  # each way costs a compile
             break
-        job, compiled = (
-            replace(plan.job, mode="cache_dir", from_bytes=from_bytes),
-            cast(Start | Failure, reference.fresh),
-        )
-        if (from_bytes, pinned) != (False, fresh_pinned):
-            way = f"{'pinned' if pinned else 'open'} dimensions{', from bytes' if from_bytes else ''}"
+        job = replace(plan.job, mode="cache_dir", from_bytes=from_bytes)
+        compiled: Start | Failure = reference.fresh
+        if (from_bytes, pinned) != ways[0]:
+            what = f"existing: compiling with {'pinned' if pinned else 'open'} dimensions"
+            what += ", from bytes" if from_bytes else ""
             with temporary_folder(plan.work) as names:
-                compiled = run_start(
-                    plan, f"existing: compiling with {way}", replace(job, folder=names, runs=0), pinned
-                )
+                compiled = run_start(plan, what, replace(job, folder=names, runs=0), pinned)
         if isinstance(compiled, Failure):
             rows.append(Row("existing", "inconclusive", f"could not be checked: {advise(compiled.text)}"))
         elif unclaimed & compiled.files.keys():
             programs = [folder / name for name in unclaimed & compiled.files.keys()]
             rows.append(audit_copies(programs, plan, reference, job, pinned))
             unclaimed -= compiled.files.keys()
-    others = len(unclaimed) + len(list(folder.glob("*.onnx")))
-    if others:
-        log.warning("%d other file(s) were not checked: repeat this for each --dim and context model.", others)
+    if unclaimed:
+        log.warning(
+            "%d other file(s) were not checked: they are for another --dim, model or way of opening it.", len(unclaimed)
+        )
+    for context in folder.glob("*ctx.onnx"):
+        log.warning("%s was not checked, and may be stale: pass it to --check-cache.", context)
     cure = "Give the file name, --dim and --optimization that your application uses, or run it once to fill the cache"
     missing = Row("existing", "inconclusive", f"{NO_ENTRY}. {cure}.", loaded=False)
     return max(rows, key=lambda row: ("ok", "inconclusive", "failed").index(row.status), default=missing)
@@ -3412,7 +3490,7 @@ def as_json(found: Findings) -> str:
     if found.error:
         report |= {"error": found.error, "step": found.step}
     if setup:
-        notes = [f"Passed over {what}" for what in passed_over(setup.provider, mirrors=False)] + notes
+        notes = [f"Passed over {what}" for what in passed_over(setup.provider)] + notes
         report["provider"] = {
             "name": setup.traits.name,
             "library": setup.provider.library and str(setup.provider.library),
@@ -3440,9 +3518,8 @@ def as_json(found: Findings) -> str:
     return json.dumps(report, indent=2, allow_nan=False)
 
 
-def passed_over(provider: Provider, mirrors: bool = True) -> list[str]:
-    left_out = [f"adapter {number}: a mirror of another GPU." for number in provider.mirrors if mirrors]
-    return [*provider.passed_over, *left_out]
+def passed_over(provider: Provider) -> list[str]:
+    return [*provider.passed_over, *(f"adapter {number}: a mirror of another GPU." for number in provider.mirrors)]
 
 
 def describe_match(match: Match) -> str:
@@ -3624,7 +3701,7 @@ def choose_setup(flags: argparse.Namespace, children: Children, found: Findings)
     cache, mode, maker = None, None, ""
     if flags.check_cache:
         found.step = "reading the cache"
-        cache = locate_cache(flags.check_cache)
+        cache = locate_cache(flags.check_cache, flags.model)
         mode, maker = read_cache(cache, flags.model)
     if mode == "optimized_model" and (wish.provider, wish.library) == ("auto", None):
         wish = wish._replace(provider="cpu")
@@ -3632,7 +3709,7 @@ def choose_setup(flags: argparse.Namespace, children: Children, found: Findings)
     if flags.install_ep:
         install_package(children)
     brief = replace(children, timeout=flags.timeout or TRIAL_SECONDS)
-    provider = find_provider(wish, partial(list_in_child, brief), partial(prove_in_child, brief, options))
+    provider = Search(wish).choose(partial(list_in_child, brief), partial(prove_in_child, brief, options))
     found.setup = setup = make_setup(provider, options, flags.optimization)
     if not cache:
         return setup, None

@@ -54,7 +54,8 @@ import sys, timeit, numpy as np; {IMPORT}
 session = script.cached_session(sys.argv[1], sys.argv[2], ep_library=sys.argv[3])
 feed, unguarded = {{"x": np.ones((1, 32), np.float32)}}, super(script.GuardedSession, session).run
 session.run(None, feed)
-rounds = [[timeit.timeit(lambda: run(None, feed), number=200) / 200 for run in (session.run, unguarded)] for _ in range(51)]
+def seconds(run): return timeit.timeit(lambda: run(None, feed), number=200) / 200
+rounds = [[seconds(session.run), seconds(unguarded)] for _ in range(51)]
 print((np.median(rounds, axis=0) * 1e6).tolist())
 """
 
@@ -120,11 +121,6 @@ def main(folder, rounds):
         "a whole run / bare processes, same starts",
         *medians(rounds, wall((SCRIPT, "--model", resnet, *CPU.flags)), bare),
         "at most 1.6",
-    )
-    show(
-        "--help / import onnxruntime",
-        *medians(rounds, wall((SCRIPT, "--help")), wall(("-c", "import onnxruntime"))),
-        "about 1",
     )
     tiny = models.dense(folder / "tiny.onnx")
     show("the parent's memory: ResNet-50 / a 2 kB model", parent_memory(resnet), parent_memory(tiny), "about 1", "MB")

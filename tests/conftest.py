@@ -60,6 +60,14 @@ def amd(standin):
     )
 
 
+@pytest.fixture
+def amd_2610(amd):
+    """For what only release 2610 and later have, such as cpu_control_flow."""
+    if REAL_AMD and b"cpu_control_flow" not in amd.library.read_bytes():
+        pytest.skip("needs release 2610 or later")
+    return amd
+
+
 @pytest.fixture(params=["real"] if REAL_AMD else ["amdgpu-ep", "migraphx-ep"])
 def each_amd(request, amd, tmp_path):
     """For behaviour in which AMD's two libraries differ."""

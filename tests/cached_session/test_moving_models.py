@@ -18,19 +18,22 @@ def value(seen):
 @pytest.mark.windows
 def test_w1_a_model_that_is_swapped_and_put_back_during_its_compile(amd, cache, tmp_path):
     two, three = str(scale(tmp_path / "two.onnx", 2)), str(scale(tmp_path / "three.onnx", 3))
-    model = shutil.copy2(two, "m.onnx")
+    model = shutil.copyfile(two, "m.onnx")
+    shutil.copystat(two, model)
     assert value(app(amd, model, cache, scenario="meddled", target=model, contents=[three, two])) == 2
     seen = app(amd, model, cache)
     assert (seen["outcomes"], value(seen)) == (["hit"], 2)
 
 
 @posix
-@pytest.mark.parametrize("link", ["folder", "file"])
+@pytest.mark.parametrize("link", ["folder", "file", "link to a link"])
 def test_w2_a_link_that_is_flipped_and_flipped_back(backend, cache, tmp_path, link):
     places = [scale(tmp_path / str(k) / "m.onnx", k) for k in (3, 2)]
-    target, model = ("current", "current/m.onnx") if link == "folder" else ("m.onnx", "m.onnx")
-    contents = [str(place.parent if link == "folder" else place) for place in places]
+    target, model = "m.onnx" if link == "file" else "current", "current/m.onnx" if link == "folder" else "m.onnx"
+    contents = [str(place if link == "file" else place.parent) for place in places]
     Path(target).symlink_to(contents[1])
+    if link == "link to a link":
+        Path(model).symlink_to("current/m.onnx")
     assert value(app(backend, model, cache, scenario="meddled", target=target, contents=contents)) == 2
     seen = app(backend, model, cache)
     assert (seen["outcomes"], value(seen)) == (["hit"], 2)

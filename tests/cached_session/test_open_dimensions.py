@@ -63,6 +63,23 @@ def test_w5_where_cpu_nodes_hide_which_program_a_shape_loads(amd, cache, tmp_pat
     assert app(split, model, cache)["y"] == [[[4] * 4]]
 
 
+def test_w5_l1_where_the_data_decides_a_partitions_shape(amd, cache, tmp_path):
+    split, counts = amd.with_env(STANDIN_UNSUPPORTED="Compress"), [1, 2, 3, 4]
+    model, right = models.compressed(tmp_path / "m.onnx"), [expected(0, count) for count in counts]
+    assert app(split, model, cache, scenario="masks", counts=counts)["y"] == right and len(programs(cache)) == 4
+    for program in programs(cache):
+        flip_a_weight(program, models.weights(0))
+    assert app(split, model, cache, scenario="masks", counts=counts)["y"] == right
+    assert app(split, model, model, scenario="masks", counts=counts * 5)["y"] == right * 5  # uncached
+
+
+def test_an_old_version_that_still_runs_removes_nothing_of_the_new_one(amd, model, cache):
+    user = lingering(amd, model, cache)
+    changes = [{"dims": {"N": size}} for size in range(1, 6)]
+    app(amd, models.dense(model, seed=1, batch="N"), cache, scenario="variants", changes=changes)
+    assert answer(user)["y"][1] == expected(0, 3) and len(entries(cache)) == 6
+
+
 def test_a_damaged_record_vouches_for_no_program(amd, model, cache):
     app(amd, model, cache)
     flip_a_weight(next(iter(programs(cache))), models.weights(0))
@@ -93,9 +110,10 @@ def test_l1_on_an_uncached_session_too(amd, model, cache):
 @posix
 @pytest.mark.parametrize("external", [False, True])
 def test_l2_the_cache_is_deleted_under_a_session(amd, cache, tmp_path, external):
-    user = lingering(amd, models.dense(tmp_path / "model.onnx", batch="N", external=external), cache, then=[3, 1])
+    user = lingering(amd, models.dense(tmp_path / "model.onnx", batch="N", external=external), cache, then=[3, 1, 3, 1])
     shutil.rmtree(cache)
-    assert answer(user)["y"] == [expected(0), expected(0, 3), expected(0)]
+    assert answer(user)["y"] == [expected(0), *[expected(0, 3), expected(0)] * 2]
+    assert external or amd.events("compile") == 3
 
 
 def test_a_save_that_fails_leaves_the_session_right(standin, model, cache):
@@ -138,9 +156,9 @@ def test_c4_another_users_entry_in_a_folder_that_all_may_write(amd, model, cache
 
 
 @pytest.mark.parametrize("switch", ["option", "variable"])
-def test_w6_branches_that_name_their_outputs_alike(amd, cache, tmp_path, switch):
+def test_w6_branches_that_name_their_outputs_alike(amd_2610, cache, tmp_path, switch):
     options = {"cpu_control_flow": "1"} if switch == "option" else {}
-    backend = amd if options else amd.with_env(ORT_MIGRAPHX_CPU_CONTROL_FLOW="1")
+    backend = amd_2610 if options else amd_2610.with_env(ORT_MIGRAPHX_CPU_CONTROL_FLOW="1")
     twins, apart = models.branches(tmp_path / "t.onnx", "out", "out"), models.branches(tmp_path / "a.onnx", "a", "b")
     seen = app(backend, twins, cache, scenario="each_branch", options=options)
     assert seen["y"] == [-2, 2] and said(seen, "share one .mxr")

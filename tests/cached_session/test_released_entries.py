@@ -81,8 +81,11 @@ def test_an_entry_from_a_machine_with_two_entries(standin, model, cache, gpus):
 
 
 @pytest.mark.parametrize("names", [("out", "out"), ("a", "b")])
-def test_w6_only_released_programs_that_branches_share_are_given_up(amd, cache, tmp_path, names):
-    model, backend = models.branches(tmp_path / "model.onnx", *names), amd.with_env(ORT_MIGRAPHX_CPU_CONTROL_FLOW="1")
+def test_w6_only_released_programs_that_branches_share_are_given_up(amd_2610, cache, tmp_path, names):
+    model, backend = (
+        models.branches(tmp_path / "model.onnx", *names),
+        amd_2610.with_env(ORT_MIGRAPHX_CPU_CONTROL_FLOW="1"),
+    )
     app(released(backend), model, cache, scenario="each_branch")
     seen = app(backend, model, cache, scenario="each_branch")
     assert seen["y"] == [-2, 2] and seen["outcomes"] == ([] if names[0] == names[1] else ["hit"])

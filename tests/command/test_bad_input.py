@@ -95,7 +95,7 @@ def test_inputs_that_cannot_be_generated(refused, tmp_path):
         ("--option migraphx_load_compiled_path=x", "cache option is 'cache_dir'"),
         ("--option fp16_enable=1", "ep.migraphx.fp16_enable=1"),
         ("--inputs model.onnx", "cannot be read as an .npz"),
-        ("--check-cache nowhere", "is neither"),
+        ("--check-cache nowhere", "does not exist"),
         ("--check-cache model.onnx", "the model itself"),
         ("--check-cache . --out-dir out", "lies in the cache"),
         ("--check-cache . --option force_recompile=1", "turns the cache off"),

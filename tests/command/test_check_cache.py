@@ -153,6 +153,18 @@ def saturated(path, seed):
     return models.save(path, nodes, *ends, {"w": models.weights(0) * 1e6 * (1 + seed)})
 
 
+def stuck_label(path, seed):
+    nodes = [node("Neg", ["x"], ["y"]), node("Add", ["x", "bias"], ["t"]), node("ArgMax", ["t"], ["label"], axis=1)]
+    outputs = [tensor("y", FLOAT, [1, 2]), tensor("label", TensorProto.INT64, [1, 1])]
+    return models.save(path, nodes, [tensor("x", FLOAT, [1, 2])], outputs, {"bias": np.float32([0, 50 + seed])})
+
+
+def logits_and_signs(path, seed):
+    nodes = [node("MatMul", ["x", "w"], ["y"]), node("Sign", ["y"], ["s"]), node("Relu", ["s"], ["positive"])]
+    outputs = [tensor(name, FLOAT, [1, 16]) for name in ("y", "positive")]
+    return models.save(path, nodes, [tensor("x", FLOAT, [1, 32])], outputs, {"w": models.weights(seed)})
+
+
 def masked(path, seed):
     nodes = [node("Cast", ["mask"], ["on"], to=TensorProto.BOOL), node("Where", ["on", "x", "fill"], ["y"])]
     inputs = [tensor("x", FLOAT, [1, 4]), tensor("mask", TensorProto.INT64, [1, 4])]
@@ -165,6 +177,8 @@ def masked(path, seed):
         (class_and_constant, "inconclusive", "inconclusive"),
         (saturated, "inconclusive", "inconclusive"),
         (masked, "ok", "failed"),
+        (stuck_label, "inconclusive", "inconclusive"),
+        (logits_and_signs, "ok", "failed"),
     ],
 )
 def test_v1_a_change_that_the_first_inputs_hide(tmp_path, make, healthy, stale):
@@ -214,6 +228,14 @@ def test_v3_an_application_that_opens_its_model_from_bytes(amd, theirs, tmp_path
     fill(amd, model, theirs, opened="bytes")
     assert audit(amd, model, theirs)["status"] == "ok"
     assert "stale" in audit(amd, models.dense(model, seed=1, batch=batch), theirs)["reason"]
+
+
+def test_v3_a_file_or_folder_beside_the_cache(model, tmp_path):
+    saved = tmp_path / "out" / "optimized_model"
+    check(CPU, model, "--out-dir=out")
+    (saved / "optimized.onnx").rename(saved / "mine.onnx")
+    assert "mine.onnx" in check(CPU, model, "--check-cache", saved).json["error"]
+    assert "is neither" in check(CPU, model, "--check-cache", saved / "optimized.data").json["error"]
 
 
 def test_v3_another_plugins_context_model(qnn, standin, model, theirs):

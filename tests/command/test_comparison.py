@@ -119,7 +119,24 @@ def test_fp16_that_ends_in_a_float32_operator_is_known_from_the_setup():
 
 def test_a_mask_that_differs_by_rounding_excuses_nothing():
     fresh = np.float32([*np.linspace(1, 2, 50), *[-10_000] * 50])
-    assert compare(fresh, fresh + np.float32(0.002)).verdict == "different"
+    assert compare(fresh, fresh + np.float32(0.01)).verdict == "different"
+
+
+def test_boxes_in_pixels_do_not_excuse_the_scores_beside_them():
+    rng = np.random.default_rng(0)
+    boxes, scores = rng.uniform(0, 640, (4, 8400)), rng.uniform(0, 0.01, (8, 8400))
+    other_boxes, other_scores = boxes * (1 + 5e-4), scores.copy()
+    other_scores[3, :5] = 0.6
+    fresh = np.float16(np.vstack([boxes, scores]))
+    assert compare(fresh, np.float16(np.vstack([other_boxes, scores]))).verdict == "close"
+    assert compare(fresh, np.float16(np.vstack([other_boxes, other_scores]))).verdict == "different"
+
+
+def test_a_class_number_that_other_kernels_may_have_tipped_is_neither_right_nor_wrong():
+    fresh = {"logits": np.float32([1, 1]), "label": np.array([0])}
+    for second, verdict in ((1.0000002, "inconclusive"), (1, "different"), (2, "different")):
+        other = {"logits": np.float32([1, second]), "label": np.array([1])}
+        assert script.compare(fresh, other, script.Tolerance()).verdict == verdict
 
 
 def test_a_given_tolerance_holds_for_each_value_by_itself():

@@ -134,11 +134,11 @@ def test_m5_noise_that_an_input_scales(tmp_path):
     assert check(CPU, model, "--inputs=quiet.npz").code == 0
 
 
-def test_w6_branches_that_share_a_program_are_no_yes(amd, tmp_path):
+def test_w6_branches_that_share_a_program_are_no_yes(amd_2610, tmp_path):
     flags = ["--mode=cache_dir", "--option=cpu_control_flow=1"]
-    result = check(amd, models.branches(tmp_path / "twins.onnx", "out", "out"), *flags)
+    result = check(amd_2610, models.branches(tmp_path / "twins.onnx", "out", "out"), *flags)
     assert result.row["status"] != "ok" and "share one .mxr" in result.json["notes"][0]
-    assert check(amd, models.branches(tmp_path / "apart.onnx", "a", "b"), *flags).row["status"] == "ok"
+    assert check(amd_2610, models.branches(tmp_path / "apart.onnx", "a", "b"), *flags).row["status"] == "ok"
 
 
 @pytest.mark.parametrize("batch", [1, "N"])

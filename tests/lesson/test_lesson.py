@@ -71,9 +71,27 @@ def test_untouched_files_are_no_load_if_the_cpu_took_the_model(model, tmp_path):
     assert not script.was_loaded(session, str(tmp_path), script.backdate(tmp_path))
 
 
-def test_nan_and_other_shapes_are_different():
-    assert script.compare_with_fresh([np.float32([np.nan])], [np.float32([np.nan])]) == "DIFFERENT"
-    assert script.compare_with_fresh([np.ones(1)], [np.ones(2)]) == "DIFFERENT"
+def test_untouched_files_are_no_load_if_the_variable_names_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "left over.mxr").touch()
+    session = SimpleNamespace(get_provider_graph_assignment_info=lambda: [SimpleNamespace(ep_name="a GPU")])
+    for variable, loaded in ((tmp_path, True), (tmp_path.parent, False)):
+        monkeypatch.setenv("ORT_MIGRAPHX_CACHE_DIR", str(variable))
+        assert script.was_loaded(session, str(tmp_path), script.backdate(tmp_path)) == loaded
+
+
+@pytest.mark.parametrize(
+    ("fresh", "cached", "verdict"),
+    [
+        ([1.0, np.nan], [1.0, np.nan], "close"),
+        ([np.nan], [np.nan], "unknown"),
+        ([1.0], [1.0, 1.0], "DIFFERENT"),
+        ([30000], [30001], "DIFFERENT"),
+        ([True], [True], "identical"),
+        ([-np.inf, -np.inf, 1], [-np.inf, -np.inf, 2], "DIFFERENT"),
+    ],
+)
+def test_odd_outputs(fresh, cached, verdict):
+    assert script.compare_with_fresh([np.array(fresh)], [np.array(cached)]).startswith(verdict)
 
 
 def test_without_a_package_it_says_what_to_do(model, monkeypatch):
@@ -127,7 +145,7 @@ def read_as_cpp_does(text):
 @given(st.text(st.sampled_from('ab \t"\\/:é模')))
 def test_a_path_reaches_amdgpu_ep_whole_and_one_that_is_quoted_already_stays_so(name):
     gpu = SimpleNamespace(ep_metadata={"library_path": "amdgpu-ep.dll"})
-    with mock.patch("os.makedirs"), mock.patch.object(script, "open_session", lambda *arguments: arguments[-1]):
+    with mock.patch.object(Path, "mkdir"), mock.patch.object(script, "open_session", lambda *arguments: arguments[-1]):
         quoted = script.with_cache_dir("model", None, gpu, {}, f"/{name}")["cache_dir"]
         assert read_as_cpp_does(quoted) == f"/{name}"
         assert script.with_cache_dir("model", None, gpu, {}, quoted)["cache_dir"] == quoted

@@ -17,12 +17,12 @@ README = (ROOT / "README.md").read_text("utf-8")
 *TUTORIAL, PROOF, STALE, CURE, APPLICATION = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 FOUND = 'find_packages()[0] / "ExecutionProvider" / "amdgpu-ep.dll"'
 SENTENCES = """
-import json, random, onnxruntime, tokenizers
+import json, random, onnxruntime
 from concurrent.futures import ThreadPoolExecutor
-tokenizer, rng = tokenizers.Tokenizer.from_file("tokenizer.json"), random.Random(0)
+vocabulary, rng = json.loads(open("tokenizer.json", "rb").read())["model"]["vocab"], random.Random(0)
 words = "the cache keeps a compiled program for every shape that this model has seen so far".split()
-texts = [" ".join(rng.choices(words, k=rng.randint(2, 100))) for _ in range(100)]
-sentences = [[int(token) for token in tokenizer.encode(text).ids if token] for text in texts]  # 0 is its own padding
+texts = [["[CLS]", *rng.choices(words, k=rng.randint(2, 100)), "[SEP]"] for _ in range(100)]
+sentences = [[vocabulary[word] for word in text] for text in texts]
 session, cpu = start(), onnxruntime.InferenceSession("minilm.onnx", providers=["CPUExecutionProvider"])
 def error(ids):
     plain = {name: array[:, : len(ids)] for name, array in padded(ids).items()}

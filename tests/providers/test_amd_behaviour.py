@@ -95,9 +95,9 @@ def test_a_truncated_program_is_rewritten_in_place(amd, model, tmp_path):
     assert program.stat().st_size > 100 and program.stat().st_ino == inode
 
 
-def test_epcontext_needs_static_shapes(amd, tmp_path):
+def test_epcontext_needs_static_shapes(amd_2610, tmp_path):
     for model in (models.dense(tmp_path / "open.onnx", batch="N"), models.scaled(tmp_path / "scalar.onnx")):
-        assert "the graph has dynamic input shapes" in attempt(amd, model, HERE, CONTEXT).err
+        assert "the graph has dynamic input shapes" in attempt(amd_2610, model, HERE, CONTEXT).err
 
 
 def test_a_bare_context_name_gives_a_model_that_cannot_load(amd, model):
@@ -126,7 +126,8 @@ def test_generating_again_reuses_the_leftover_program(amd, model, tmp_path, embe
 
 def test_a_context_model_in_two_partitions_does_not_load(amd, tmp_path):
     split = amd.with_env(STANDIN_UNSUPPORTED="Det")  # MIGraphX has no Det
-    nodes = [models.node("Relu", ["x"], ["a"]), models.node("Det", ["a"], ["b"]), models.node("Neg", ["b"], ["y"])]
+    steps = zip(["Relu", "Exp", "Det", "Neg", "Exp"], "xabcd", "abcdy", strict=True)  # old releases need two in each
+    nodes = [models.node(op, [before], [after]) for op, before, after in steps]
     ends = [models.tensor("x", models.FLOAT, [1, 2, 2])], [models.tensor("y", models.FLOAT, [1])]
     start(split, models.save(tmp_path / "split.onnx", nodes, *ends), HERE, CONTEXT, batches=[])
     assert len(programs(tmp_path)) == 2

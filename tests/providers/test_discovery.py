@@ -54,10 +54,10 @@ def test_packages_come_newest_first(versions):
 
 def test_machine_g_has_no_package_so_auto_takes_the_cpu_and_names_directml(powershell):
     powershell(b"")
-    found = script.find_provider(script.Wish(), script.list_gpus, print)
+    found = script.Search(script.Wish()).choose(script.list_gpus, print)
     assert found.traits == script.CPU and "--provider directml" in found.fallback_reason
     with pytest.raises(script.UserError, match="pass --provider amdgpu"):
-        script.find_provider(script.Wish("migraphx"), script.list_gpus, print)
+        script.Search(script.Wish("migraphx")).choose(script.list_gpus, print)
 
 
 def test_the_next_package_is_tried_and_a_broken_one_is_never_passed_for_the_cpu(powershell, tmp_path):
@@ -70,13 +70,13 @@ def test_the_next_package_is_tried_and_a_broken_one_is_never_passed_for_the_cpu(
         return [replace(provider, device="a GPU")]
 
     powershell(as_powershell_prints({"1.8.57.0": old.parent, "1.8.100.0": new.parent}))
-    found = script.find_provider(script.Wish(), lister, print)
+    found = script.Search(script.Wish()).choose(lister, print)
     assert (found.library, found.traits) == (working, script.MIGRAPHX_EP) and str(broken) in found.passed_over[0]
     powershell(as_powershell_prints({"1.8.100.0": new.parent}))
     with pytest.raises(script.UserError, match=r"installed but cannot be used.*it crashed.*Update onnxruntime"):
-        script.find_provider(script.Wish(), lister, print)
+        script.Search(script.Wish()).choose(lister, print)
     with pytest.raises(script.UserError, match=r"lists no device.*driver"):
-        script.find_provider(script.Wish(), lambda _: [], print)
+        script.Search(script.Wish()).choose(lambda _: [], print)
 
 
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell 7 is not on the PATH")

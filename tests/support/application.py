@@ -162,7 +162,8 @@ def meddled(keywords):
             target.unlink()
             target.symlink_to(source)
         elif source:
-            shutil.copy2(source, target)
+            shutil.copyfile(source, target)
+            shutil.copystat(source, target)
 
     def meddle(*arguments):
         if next(calls):
@@ -278,6 +279,18 @@ def each_branch(keywords):
     session, x = script.cached_session(**keywords), np.ones((1, 4), np.float32)
     y = [session.run(None, {"x": x, "which": np.array([which])})[0].item(0) for which in (True, False)]
     return {"y": y, "imported": "onnx" in sys.modules}
+
+
+def masks(keywords):
+    """The data decides the shape of a partition's input."""
+    counts = keywords.pop("counts")
+    session = script.cached_session(**keywords)
+
+    def work(count):
+        return session.run(None, {"x": np.ones((8, 32), np.float32), "mask": np.arange(8) < count})[0].tolist()
+
+    with ThreadPoolExecutor(len(counts)) as pool:
+        return {"y": list(pool.map(work, counts))}
 
 
 def tries(keywords):

@@ -124,7 +124,11 @@ def branches(path, then_name, else_name):
 
 
 def compressed(path):
-    """MIGraphX has no Compress, and the shape of what follows it depends on the data."""
-    nodes = [node("Compress", ["x", "mask"], ["a"]), node("Neg", ["a"], ["b"]), node("Exp", ["b"], ["y"])]
-    inputs = [tensor("x", FLOAT, [8]), tensor("mask", TensorProto.BOOL, [8])]
-    return save(path, nodes, inputs, [tensor("y", FLOAT, [None])])
+    """dense() on the rows that a mask keeps. MIGraphX has no Compress, so the data decides its partition's shape."""
+    nodes = [
+        node("Compress", ["x", "mask"], ["a"], axis=0),
+        node("MatMul", ["a", "w"], ["b"]),
+        node("Relu", ["b"], ["y"]),
+    ]
+    inputs = [tensor("x", FLOAT, [8, 32]), tensor("mask", TensorProto.BOOL, [8])]
+    return save(path, nodes, inputs, [tensor("y", FLOAT, [None, 16])], {"w": weights(0)})

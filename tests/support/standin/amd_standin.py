@@ -21,7 +21,6 @@ import os
 import re
 import tempfile
 import threading
-import time
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -352,7 +351,9 @@ class GpuSession(RealSession):
         return program
 
     def write_context(self, path, shapes):
-        model, embed = schema().ModelProto(ir_version=8), self.on("ep.context_embed_mode") and self.static
+        model, embed = schema().ModelProto(ir_version=8), self.on("ep.context_embed_mode")
+        if embed and not self.static:
+            raise EPFail("failed to read MXR file for embedding: ./never written.mxr")
         model.opset_import.add(domain="com.microsoft", version=1)
         model.graph.input.extend(value for value in self.proto.graph.input if value.name in shapes)
         model.graph.output.extend(self.proto.graph.output)
@@ -398,9 +399,11 @@ class GpuSession(RealSession):
         if not self.busy.acquire(blocking=False):
             raise Fail("stand-in: two threads ran at once, which can crash the real plugin")
         try:
-            time.sleep(0)  # lets another thread in
             cpu_nodes = {tuple(node.output): node for name, nodes in self.parts if name == CPU for node in nodes}
-            program = self.program_for({name: np.shape(array) for name, array in feed.items()})
+            shapes = {name: np.shape(array) for name, array in feed.items()}
+            if any(node.op_type == "Compress" for node in cpu_nodes.values()):
+                shapes["compressed"] = [int(feed["mask"].sum())]
+            program = self.program_for(shapes)
             if not self.entry and not self.static:  # the built-in provider runs whichever program it has loaded
                 fixed = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in program.model.graph.input}
                 feed = {name: np.resize(array, fixed[name]) for name, array in feed.items()}
