@@ -2162,9 +2162,8 @@ class Attempt:
         with suppress(OSError):
             os.utime(entry)  # for the sweep
         if not (built or refused):
-            self.request.log(
-                logging.INFO, describe_hit(entry, store, blind=not writable and bool(setup.traits.read_only))
-            )
+            blind = not writable and bool(setup.traits.read_only)
+            self.request.log(logging.INFO, describe_hit(entry, store, blind))
         return Opened(session, hit=not (built or refused))
 
     def fixed_files(self, entry: Path, manifest: Manifest) -> Files:

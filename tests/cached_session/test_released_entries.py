@@ -12,9 +12,8 @@ def programs(cache):
     return {path: facts for path, facts in contents(cache).items() if not path.name.startswith("manifest")}
 
 
-@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("external", [False, pytest.param(True, marks=pytest.mark.windows)])
 @pytest.mark.parametrize("writer", ["released", "today"])
-@pytest.mark.windows
 def test_pinned_dimensions(backend, cache, tmp_path, external, writer):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     first, second = (released(backend), backend) if writer == "released" else (backend, released(backend))

@@ -54,7 +54,6 @@ def test_a_crash_before_any_mode_is_exit_2(standin, model, event, message):
     assert result.code == 2 and message in result.json["error"] and "last words" in result.err
 
 
-@pytest.mark.windows
 def test_a_crash_at_exit_is_a_note(standin, model):
     result = check(standin.with_env(STANDIN_FAULT="crash_at_exit:load"), model, "--mode", "cache_dir")
     assert result.code == 0 and "warm start: the results were saved, and then it" in result.json["notes"][0]

@@ -182,7 +182,6 @@ def test_a_folder_of_the_users_with_a_modes_name_is_left_alone(model, tmp_path, 
     assert contents(tmp_path).items() > before.items()
 
 
-@pytest.mark.windows
 def test_two_runs_at_once(amd, tmp_path):
     flags = ["--json", "--mode", "cache_dir", "--mode", "epcontext_embedded", "--out-dir", "out"]
     runs = [start_script(amd, models.dense(tmp_path / str(seed) / "model.onnx", seed), *flags) for seed in (0, 1)]

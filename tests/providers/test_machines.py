@@ -33,8 +33,7 @@ def machine(tmp_path):
         pytest.param("1m,0", "2610.2", NEWEST, "migraphx-backend", "From 1.31", id="A on the newest onnxruntime"),
         pytest.param("0,1,2i", "2609", NEWEST, "migraphx-backend", "From 1.31", id="C on the newest onnxruntime"),
         pytest.param("0", "2608", NEWEST, "migraphx-backend", "From 1.31", id="2608 on the newest onnxruntime"),
-        pytest.param("1", "2609", "1.30.1", "migraphx-backend", "HIP failure 101", id="a laptop, which aborts"),
-        pytest.param("1", "2610.2", "1.30.1", "migraphx-backend", "HIP failure 101", id="a laptop"),
+        pytest.param("1", "2609", "1.30.1", "migraphx-backend", "HIP has no GPU of this number", id="a laptop"),
     ],
 )
 def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, onnxruntime, library, passed_over):
@@ -47,6 +46,12 @@ def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, o
     cold, warm = (app(backend, model, cache, scenario="audited") for _ in range(2))
     assert cold["y"] == warm["y"] == [expected(0)] and bool(said(cold, "Passed over")) == (library != "amdgpu-ep")
     assert (warm["outcomes"], warm["children"], backend.events("compile")) == (["hit"], [], 5)
+
+
+@pytest.mark.parametrize("release", ["2609", "2610.2"])
+def test_hip_failure_101_whether_it_aborts_or_raises(machine, model, release):
+    result = check(machine("1", release), model, "--mode=cache_dir", "--option=device_id=0")
+    assert result.code == 0 and "HIP failure 101" in result.json["notes"][0]
 
 
 def test_machine_e_a_run_that_hangs(tmp_path, model):

@@ -122,7 +122,7 @@ def test_a_damaged_entry_that_a_session_has_open_is_passed_over(model, cache):
 def test_without_short_names_a_relative_path_serves(monkeypatch, tmp_path):
     (tmp_path / ODD).mkdir()
     monkeypatch.setattr(script, "short_path", str)
-    with pytest.raises(ValueError, match="ASCII path"):
+    with pytest.raises(script.Uncacheable, match="ASCII path"):
         script.provider_path(tmp_path / ODD / "entry", script.AMDGPU_EP)
     monkeypatch.chdir(tmp_path / ODD)
     assert script.provider_path(tmp_path / ODD / "entry", script.AMDGPU_EP) == "entry"

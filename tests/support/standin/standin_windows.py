@@ -50,7 +50,5 @@ def install():
         by_family = ctypes.WINFUNCTYPE(ctypes.c_long, text, number, ctypes.POINTER(address), number, address)
         by_name = ctypes.WINFUNCTYPE(ctypes.c_long, text, number, address)
         install.callbacks = by_family(packages_by_family), by_name(path_by_full_name)
-        untyped = [ctypes.cast(callback, ctypes.WINFUNCTYPE(ctypes.c_long)) for callback in install.callbacks]
-        for function in untyped:
-            function.argtypes = None
+        untyped = [ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_long)) for callback in install.callbacks]
         ctypes.windll.kernel32.GetPackagesByPackageFamily, ctypes.windll.kernel32.GetPackagePathByFullName = untyped
