@@ -307,7 +307,9 @@ ADVICE = {  # a pattern in the provider's error -> the cure
     "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
     "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
     "MXR cache file does not exist": "Put the .mxr file beside the context model.",
-    "initializer name is not unique": "Update to onnxruntime 1.31: older ones cannot save a subgraph's weights.",
+    r"initializer name is not unique|optimized\.onnx failed.*In Node": (
+        "Update to onnxruntime 1.31: older ones cannot save a subgraph's weights."
+    ),
     "dynamic input shapes|cannot be fused together": "EPContext cannot hold this model: use the mode cache_dir.",
     "Non-zero status code": "If the model needs particular sizes or values, give them with --inputs or --dim.",
 }
@@ -3855,8 +3857,11 @@ def main(argv: list[str] | None = None) -> int:
         undo.callback(log.removeHandler, notes)
         found = Findings(notes.lines)
         code = exit_code(flags, found)
-    if flags.json or found.rows:
-        print(as_json(found) if flags.json else as_text(found), flush=True)
+    try:
+        if flags.json or found.rows:
+            print(as_json(found) if flags.json else as_text(found), flush=True)
+    except OSError as error:
+        code, found.step, found.error = 2, "printing the report", advise(error)
     if found.error:
         for line in [*header_lines(found), f"error: {found.error}"]:
             say(line)

@@ -107,6 +107,8 @@ def scale(path, k, batch=1, cpu_node=False):
     ends = [tensor("x", FLOAT, [batch, 4])], [tensor("y", FLOAT, [batch, 4])]
     proto = onnx.load(save(path, nodes, *ends, {"w": np.eye(4, dtype="f") * k}))
     proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    if cpu_node:  # onnxruntime cannot infer this shape, and the partition behind it would count as open
+        proto.graph.value_info.append(tensor("scaled", FLOAT, [batch, 4]))
     path.write_bytes(proto.SerializeToString())
     return path
 
