@@ -21,6 +21,7 @@ from support.harness import (
     start_app,
 )
 from support.models import expected
+from support.plain import binding_works
 
 import mxr_cache_example as script
 
@@ -96,6 +97,8 @@ def test_a_program_that_a_killed_process_never_recorded_is_not_trusted(standin, 
 @pytest.mark.version
 @pytest.mark.parametrize("way", ["run", "ort_values", "bind_cpu", "bind_value", "bind_pointer", "own_binding", "async"])
 def test_l1_four_threads_share_a_session(amd, model, cache, way):
+    if "bind" in way and not binding_works(amd, model):
+        pytest.skip("this release's I/O binding is broken even with no cache")
     seen = app(amd, model, cache, scenario="shared", way=way)
     assert seen["y"] == [[expected(0, batch)] * 10 for batch in range(1, 5)]
     assert len(programs(cache)) == 4 and len(said(seen, "compiling for")) == (0 if way == "own_binding" else 4)

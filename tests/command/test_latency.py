@@ -6,6 +6,7 @@ import re
 
 import pytest
 from support.harness import CPU, Backend, check, text
+from support.plain import binding_works
 
 
 def assert_timed(start, device):
@@ -16,9 +17,11 @@ def assert_timed(start, device):
 def test_on_amd(amd, model):
     result = check(amd, model, "--benchmark", "3", "--mode", "cache_dir", "--mode", "epcontext")
     assert_timed(result.json["fresh"], "gpu")
+    works = binding_works(amd, model)
+    assert any("I/O binding gives wrong outputs" in note for note in result.json["notes"]) != works
     for row in result.rows.values():
         assert_timed(row["warm"], "gpu")
-        assert (row["status"], row["warm"]["benchmark"]["outputs"]) == ("ok", "identical")
+        assert (row["status"], row["warm"]["benchmark"]["outputs"]) == ("ok", "identical" if works else "different")
 
 
 def test_on_the_cpu(model):

@@ -1,6 +1,7 @@
 """Plain onnxruntime calls, without our script, as another program would make them."""
 
 import json
+import os
 
 from support.harness import finish, spawn
 
@@ -16,6 +17,13 @@ model = open(model, "rb").read() if "bytes" in sys.argv[2:] else model
 session = ort.InferenceSession(model, settings, enable_fallback=0)
 print("\\n" + json.dumps([session.run(None, {"x": np.ones((n, 32), "f")})[0].tolist() for n in batches]))
 """
+BIND = """
+x, binding = np.ones((1, 32), "f"), session.io_binding()
+binding.bind_cpu_input("x", x)
+binding.bind_output("y")
+session.run_with_iobinding(binding)
+print(np.allclose(binding.copy_outputs_to_cpu()[0], session.run(None, {"x": x})[0]))
+"""
 HERE = {"cache_dir": "."}
 CONTEXT = {"ep.context_enable": "1", "ep.context_file_path": "ctx.onnx"}
 
@@ -24,16 +32,23 @@ def is_umbrella(amd):
     return "amdgpu-ep" in amd.library.name
 
 
-def attempt(amd, model, options=None, config=None, dims=None, batches=(1,)):
+def attempt(amd, model, options=None, config=None, dims=None, batches=(1,), then=""):
     options = ({"profile": "migraphx"} if is_umbrella(amd) else {}) | (options or {})
     request = [str(amd.library), str(model), options, config or {}, dims or {}, batches]
-    return finish(spawn(amd, "-c", START, json.dumps(request)))
+    return finish(spawn(amd, "-c", START + then, json.dumps(request)))
 
 
 def start(*arguments, **keywords):
     result = attempt(*arguments, **keywords)
     assert result.code == 0, result.err
     return json.loads(result.out.splitlines()[-1])
+
+
+def binding_works(amd, model):
+    """On release 2608, I/O binding returns garbage, cached or not."""
+    result = attempt(amd.with_env(STANDIN_LOG=os.devnull), model, then=BIND)
+    assert result.code == 0, result.err
+    return result.out.split()[-1] == "True"
 
 
 def fill(backend, model, folder, config=None, dims=None, batches=(1,), opened="by path"):
