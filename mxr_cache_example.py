@@ -120,11 +120,12 @@ def open_session(model: str, settings: Settings, device: Device, options: Option
 
 
 def with_cache_dir(
-    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
     option: str = "cache_dir",
 ) -> Session:  # fmt: skip
     """The provider keeps one .mxr file in the folder for each model and input shape."""
-    if not str(folder).startswith('"'):  # a name that is quoted already goes through as it is
+    folder = str(folder)
+    if not folder.startswith('"'):  # a name that is quoted already goes through as it is
         Path(folder).mkdir(parents=True, exist_ok=True)  # or the whole compile ends in an error
         library = "" if isinstance(device, str) else device.ep_metadata.get("library_path", "")
         if "amdgpu-ep" in Path(library).name.lower():  # it ends a bare path at its first space
@@ -133,17 +134,17 @@ def with_cache_dir(
 
 
 def with_env_var(
-    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
     name: str = CACHE_DIR_VARIABLE,
 ) -> Session:  # fmt: skip
     """The same cache, for code that you cannot change. No quoting gets a space through."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    os.environ[name] = folder  # until it is unset, it overrules both other modes
+    os.environ[name] = str(folder)  # until it is unset, it overrules both other modes
     return open_session(model, settings, device, options)
 
 
 def with_epcontext(
-    model: str, settings: Settings, device: Device, options: Options, folder: str,
+    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
     embed: bool = False, amd: bool = True,
 ) -> Session:  # fmt: skip
     """Compile once into a context model; from then on open that, and ignore `model`.
@@ -154,7 +155,7 @@ def with_epcontext(
     if os.path.exists(context):
         return open_session(context, settings, device, options)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    if amd and re.search(r"[^!-~]", folder):  # a space or non-ASCII letter: work from inside
+    if amd and re.search(r"[^!-~]", context):  # a space or non-ASCII letter: work from inside
         model = os.path.abspath(model)
         with contextlib.chdir(folder):
             return with_epcontext(model, settings, device, options, ".", embed)
@@ -173,7 +174,7 @@ def backdate(folder: str | Path) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
 
 
-def was_loaded(session: Session, folder: str, before: dict[Path, int]) -> bool:
+def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
     """Ask after a run(). Files also stay untouched if the CPU ran it, or another folder served."""
     if not os.path.samefile(os.environ.get(CACHE_DIR_VARIABLE) or folder, folder):
         return False
@@ -293,7 +294,9 @@ ADVICE = {  # a pattern in the provider's error -> the cure
     "requested API version": "This package needs a newer onnxruntime: update onnxruntime.",
     "Failed to find allocator": f"This release can use only the first GPU that it lists. {UPDATE_PACKAGE}.",
     "Failed to find kernel": f"Older releases fail on a partition of one node. {UPDATE_PACKAGE}.",
-    "HIP failure 101|Invalid device ID": "HIP has no GPU of this number: check --device and the GPU driver.",
+    "HIP failure 101|Invalid device ID": (
+        "HIP has no GPU of this number, which amdgpu-ep takes from the adapter. Check --device and the GPU driver."
+    ),
     "HIP failure 100|invalid device function": "HIP cannot use the GPU: update its driver.",
     r"Error 5\b": "Windows denies this process AMD's package. Pass --install-ep, with a Python not from the Store.",
     "Unknown provider option": "Check the option's name; on amdgpu-ep, fp16 is ep.migraphx.fp16_enable=1.",
@@ -317,7 +320,7 @@ ADVICE = {  # a pattern in the provider's error -> the cure
 
 def advise(error: object, otherwise: str = "") -> str:
     """A provider's error on one line, and the cure if we know one."""
-    text = " ".join(str(error).split()).rstrip(".")
+    text = " ".join(str(error).split()).rstrip(". ")
     cure = next((cure for symptom, cure in ADVICE.items() if re.search(symptom, text)), otherwise)
     return f"{text}. {cure}".strip()
 
@@ -1178,6 +1181,15 @@ def real_gpus(entries: list[Device], traits: Traits) -> list[Device]:
     return sorted(kept, key=lambda entry: (adapter_number(entry), entries.index(entry)))
 
 
+def device_label(entry: Device) -> str:
+    """Stored keys hold this label, so its form must not change."""
+    hardware, facts = entry.device, entry.ep_metadata
+    name = f"{hardware.metadata.get('Description', hardware.type.name)} {facts.get('arch', '')}".strip()
+    return (
+        f"{name} [{hardware.vendor_id:04x}:{hardware.device_id:04x}], {entry.ep_vendor} plugin {facts.get('version')}"
+    )
+
+
 def list_gpus(plugin: Provider) -> list[Provider]:
     """Register a plugin, and describe each of its GPUs."""
     try:
@@ -1186,17 +1198,11 @@ def list_gpus(plugin: Provider) -> list[Provider]:
         raise UserError(str(error)) from error
     real, gpus = real_gpus(entries, plugin.traits), []
     for index, entry in enumerate(real):
-        hardware, facts = entry.device, entry.ep_metadata
-        # Stored keys hold this label, so its form must not change.
-        label = f"{hardware.metadata.get('Description', hardware.type.name)} {facts.get('arch', '')}".strip()
-        label += (
-            f" [{hardware.vendor_id:04x}:{hardware.device_id:04x}], {entry.ep_vendor} plugin {facts.get('version')}"
-        )
         gpu = replace(
             plugin,
-            library=plugin.library or Path(facts["library_path"]),
+            library=plugin.library or Path(entry.ep_metadata["library_path"]),
             index=index,
-            device=label,
+            device=device_label(entry),
             position=entries.index(entry),
             adapter=adapter_number(entry),
             doubtful=plugin.traits.name == "amdgpu" and (len(entries) > 1 or adapter_number(entry) > 0),
@@ -1650,6 +1656,15 @@ def flock(file: IO[bytes], exclusive: bool) -> None:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+
+@contextmanager
+def in_use(entry: Path) -> Iterator[None]:
+    """Keeps discard() away: by a shared lock on the manifest, and on Windows by merely having it open."""
+    with open(entry / MANIFEST, "rb") as manifest:
+        with suppress(OSError):
+            flock(manifest, exclusive=False)
+        yield
 
 
 # --- The sweep ---
@@ -2132,29 +2147,18 @@ class Attempt:
 
     def load(self, entry: Path, manifest: Manifest, built: bool) -> Opened:
         """Check an entry and open it. It is safe from discard() for as long as the session lives."""
-        if self.setup.switched_on("cpu_control_flow") and not (entry / RECORD).exists():
-            self.read_model()  # release 1.0 did not look at the branches; a record shows that we have
-            with suppress(OSError):
-                write_sealed(entry / RECORD, Record())
+        self.check_branches(entry)
         with ExitStack() as stack:
-            hold = stack.enter_context(open(entry / MANIFEST, "rb"))
-            with suppress(OSError):
-                flock(hold, exclusive=False)
+            stack.enter_context(in_use(entry))
             before = self.verify(entry, manifest)
-            if manifest.open and not can_write(entry / MANIFEST) and not self.request.only_if_cached:
+            store, writable = None, can_write(entry / MANIFEST)
+            if manifest.open and not writable and not self.request.only_if_cached:
                 with suppress(OSError):
                     return self.load(self.copy_of(entry), manifest, built)
-            model = entry / "source" / self.model.name if manifest.open and manifest.data else self.model
-            store = self.shape_store(entry, manifest) if manifest.open else None
-            writable = store.writable if store else can_write(entry / MANIFEST)
-            setup = self.setup  # where the provider cannot save, it would compile and then raise
-            if not writable:
-                setup = replace(setup, options=setup.options | setup.traits.read_only)
-            mode = "epcontext" if "model_ctx.onnx" in manifest.files else setup.traits.safe
-            session = open_in(entry, mode, setup, model, self.request.dims)
-            self.watch.require_still()
-            if setup.provider.doubtful and setup.traits == AMDGPU_EP:
-                require_allocator(session)
+            if manifest.open:
+                store = self.shape_store(entry, manifest)
+                writable = store.writable
+            session = self.start(entry, manifest, writable)
             refused = self.fixed_files(entry, manifest) != before
             if refused:
                 self.accept_recompile(entry, manifest)
@@ -2163,10 +2167,32 @@ class Attempt:
             weakref.finalize(session, stack.pop_all().close)
         with suppress(OSError):
             os.utime(entry)  # for the sweep
-        if not (built or refused):
-            blind = not writable and bool(setup.traits.read_only)
-            self.request.log(logging.INFO, describe_hit(entry, store, blind))
-        return Opened(session, hit=not (built or refused))
+        if built or refused:
+            return Opened(session, hit=False)
+        blind = not writable and bool(self.setup.traits.read_only)
+        self.request.log(logging.INFO, describe_hit(entry, store, blind))
+        return Opened(session, hit=True)
+
+    def check_branches(self, entry: Path) -> None:
+        """Release 1.0 stored models whose branches share a program. A record shows that we have looked."""
+        if self.setup.switched_on("cpu_control_flow") and not (entry / RECORD).exists():
+            self.read_model()
+            with suppress(OSError):
+                write_sealed(entry / RECORD, Record())
+
+    def start(self, entry: Path, manifest: Manifest, writable: bool) -> Session:
+        setup, model, mode = self.setup, self.model, self.setup.traits.safe
+        if not writable:  # where the provider cannot save, it would compile and then raise
+            setup = replace(setup, options=setup.options | setup.traits.read_only)
+        if manifest.open and manifest.data:
+            model = entry / "source" / self.model.name
+        if "model_ctx.onnx" in manifest.files:  # release 1.0 stored one for migraphx-backend too
+            mode = "epcontext"
+        session = open_in(entry, mode, setup, model, self.request.dims)
+        self.watch.require_still()
+        if setup.provider.doubtful and setup.traits == AMDGPU_EP:
+            require_allocator(session)
+        return session
 
     def fixed_files(self, entry: Path, manifest: Manifest) -> Files:
         """Those that the manifest lists, and any other that the provider might load at once."""
@@ -2369,9 +2395,7 @@ def report_surprises(request: Request, setup: Setup, session: Session) -> None:
     for failure in provider.passed_over:
         request.log(logging.WARNING, f"Passed over {failure} Using {provider.library}")
     if provider.substitute:
-        request.log(
-            logging.WARNING, f"Running on device {provider.index}, {provider.device}: device 0 failed its trial"
-        )
+        request.log(logging.WARNING, f"Running on device {provider.index}, {provider.device}: device 0 failed")
     for name in setup.options.keys() & HARMLESS_SETTINGS:
         request.log(logging.WARNING, f"{name} is no provider option: move it from `options` to `settings`")
     if placed.all_on_cpu:
@@ -2539,12 +2563,17 @@ def make_inputs(model: Model, dims: dict[str, int], file: Path | None) -> tuple[
         feed |= {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in shapes.items()}
     except ValueError as error:
         raise UserError(f"numpy cannot make inputs of these shapes: {error}. Check --dim.") from error
+    return feed, sizes_to_pin(model, feed)
+
+
+def sizes_to_pin(model: Model, feed: Arrays) -> dict[str, int]:
+    """A name that has one size here and another there cannot be pinned."""
     sizes: dict[str, set[int]] = {name: set() for name in model.dim_names}
     for spec in model.inputs:
         for dim, size in zip(spec.dims or (), np.shape(feed.get(spec.name, 0)), strict=False):
             if isinstance(dim, str):
                 sizes[dim].add(size)
-    return feed, {name: min(found) for name, found in sizes.items() if len(found) == 1}
+    return {name: min(found) for name, found in sizes.items() if len(found) == 1}
 
 
 def shape_for(spec: Input, dims: dict[str, int]) -> list[int]:
@@ -2583,8 +2612,7 @@ def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> An
     return np.ones(shape, dtype)  # valid as a count, a size, a divisor and nearly any index
 
 
-def load_inputs(model: Model, file: Path) -> Arrays:
-    """Read an .npz or .npy file, which may hold only some of the inputs."""
+def read_arrays(file: Path) -> Arrays:
     try:
         with open(file, "rb") as stream:
             loaded = np.load(stream, allow_pickle=False)
@@ -2592,7 +2620,7 @@ def load_inputs(model: Model, file: Path) -> Arrays:
                 loaded = {"arr_0": loaded}  # the name that numpy.savez() gives a nameless array
             elif sum(member.file_size for member in loaded.zip.infolist()) > INPUT_LIMIT:
                 raise MemoryError
-            arrays = {name: np.asarray(loaded[name]) for name in loaded}
+            return {name: np.asarray(loaded[name]) for name in loaded}
     except MemoryError:
         raise UserError(TOO_LARGE) from None
     except Exception as error:  # a broken header raises whatever Python's own parser does
@@ -2602,16 +2630,20 @@ def load_inputs(model: Model, file: Path) -> Arrays:
         raise UserError(
             f"{file} cannot be read as an .npz or .npy file: {why}. Write it with numpy.savez()."
         ) from error
+
+
+def load_inputs(model: Model, file: Path) -> Arrays:
+    """Read an .npz or .npy file, which may hold only some of the inputs."""
+    arrays = read_arrays(file)
     specs = {spec.name: spec for spec in model.inputs if spec.dtype}
     required = [name for name, spec in specs.items() if spec.required]
     if list(arrays) == ["arr_0"] and "arr_0" not in specs and len(required) == 1:
         arrays = {required[0]: arrays["arr_0"]}
     if not arrays or arrays.keys() - specs.keys():
         raise UserError(f"{file} holds {list(arrays)}, but the model's inputs are {list(specs)}. Save an .npz by name.")
-    if set(required) - arrays.keys():
-        log.warning(
-            "%s lacks %s, so those are generated.", file.name, [name for name in required if name not in arrays]
-        )
+    missing = [name for name in required if name not in arrays]
+    if missing:
+        log.warning("%s lacks %s, so those are generated.", file.name, missing)
     return {name: convert(specs[name], array) for name, array in arrays.items()}
 
 
@@ -2637,29 +2669,47 @@ def convert(spec: Input, array: Array) -> Array:
     return converted
 
 
+class Probe(NamedTuple):
+    """A way to vary the inputs, to see what the outputs respond to."""
+
+    low: float  # each float is multiplied by a random factor between these two
+    high: float
+    parity: int | None = None  # a mask is on at only the even places, or the odd ones
+
+
+PROBES = (
+    Probe(0.95, 1.05),  # a nudge
+    Probe(0, 2),  # a shake
+    Probe(-2, 0, parity=0),  # other signs
+    Probe(0, 0.02, parity=1),  # small values
+)
+
+
 def probes(feed: Arrays, specs: Iterable[Input]) -> Iterator[Arrays]:
-    """Other inputs of the same shapes, to see what the outputs respond to.
-
-    In turn: a nudge; a shake; other signs, with half of each mask off; small values, with the other half off.
-    """
-    for turn, (low, high) in enumerate(((0.95, 1.05), (0, 2), (-2, 0), (0, 0.02))):
-        rng = np.random.default_rng(turn + 1)
-        yield {spec.name: vary(spec, feed[spec.name], turn, low, high, rng) for spec in specs if spec.name in feed}
+    """Other inputs of the same shapes."""
+    given = {spec: feed[spec.name] for spec in specs if spec.name in feed}
+    for seed, probe in enumerate(PROBES, 1):
+        rng = np.random.default_rng(seed)
+        yield {spec.name: np.asarray(vary(spec, array, probe, rng), array.dtype) for spec, array in given.items()}
 
 
-def vary(spec: Input, array: Array, turn: int, low: float, high: float, rng: np.random.Generator) -> Array:
-    kind, values = array.dtype.kind, array
-    binary = kind in "biuf" and not spec.rows and bool(np.isin(array, (0, 1)).all())
-    if binary and (kind == "b" or "mask" in spec.name.lower() or (kind != "f" and array.ndim > 1)):
-        if turn > 1:
-            values = np.arange(array.size).reshape(array.shape) % 2 == turn % 2
-    elif kind in "fc":
-        values = array * (low + (high - low) * rng.random(array.shape, np.float32))
-    elif spec.rows or (array.itemsize == 1 and array.ndim):
-        values = random_values(spec, list(array.shape), rng)
-    elif array.size > 8:  # fewer whole numbers may be sizes, which must stay
-        values = rng.permutation(array.ravel()).reshape(array.shape)
-    return np.asarray(values, array.dtype)
+def is_mask(spec: Input, array: Array) -> bool:
+    kind = array.dtype.kind
+    if kind not in "biuf" or spec.rows or not np.isin(array, (0, 1)).all():
+        return False
+    return kind == "b" or "mask" in spec.name.lower() or (kind != "f" and array.ndim > 1)
+
+
+def vary(spec: Input, array: Array, probe: Probe, rng: np.random.Generator) -> Any:
+    if is_mask(spec, array):
+        return array if probe.parity is None else np.arange(array.size).reshape(array.shape) % 2 == probe.parity
+    if array.dtype.kind in "fc":
+        return array * (probe.low + (probe.high - probe.low) * rng.random(array.shape, np.float32))
+    if spec.rows or (array.itemsize == 1 and array.ndim):  # indices, or pixels
+        return random_values(spec, list(array.shape), rng)
+    if array.size > 8:  # fewer whole numbers may be sizes, which must stay
+        return rng.permutation(array.ravel()).reshape(array.shape)
+    return array
 
 
 # ==================================================================================================
@@ -2894,31 +2944,49 @@ def compare_arrays(name: str, expected: Array, actual: Array, tolerance: Toleran
         a, b = a[finite], b[finite]
     if same_bits(a, b):
         return Match("identical", 0.0)
-    close, largest = compare_numbers(a, b, tolerance)
+    largest = min(max(float(gap.max()) for _, gap in differences(a, b)), sys.float_info.max)
+    if a.dtype.kind in "fc" and tolerance.rtol is None and tolerance.atol is None:
+        close = is_within_noise(a, b, tolerance)
+    else:
+        close = is_within_bounds(a, b, tolerance)
     return Match("close" if close else "different", largest, f"'{name}' is off by up to {largest:.3g}")
 
 
-def compare_numbers(expected: Array, actual: Array, tolerance: Tolerance) -> tuple[bool, float]:
-    """Whether they are close, and the largest difference. Works in blocks, since each is widened to float64."""
-    floating, blocks = expected.dtype.kind in "fc", expected.size // 2**20 + 1
-    typical, scale = magnitudes(expected, actual)
-    rtol = (DEFAULT_RTOL[expected.real.itemsize] if tolerance.rtol is None else tolerance.rtol) if floating else 0
-    atol = rtol * typical if tolerance.atol is None else tolerance.atol
-    within, largest, worst_error, squares, count = True, 0.0, 0.0, 0.0, 0
-    with np.errstate(all="ignore"):
-        for a, b in zip(np.array_split(expected, blocks), np.array_split(actual, blocks), strict=True):
-            wide = a.astype(np.result_type(a, np.float64))
-            # Unsigned subtraction is exact for any two integers, where float64 is not.
-            gap = abs(wide - b) if floating else np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
-            largest = max(largest, min(float(gap.max()), sys.float_info.max))
-            within &= bool(np.all(gap <= rtol * abs(wide) + atol))
-            errors = gap[gap > 0] / np.maximum(abs(wide[gap > 0]), scale)
-            worst_error = max(worst_error, errors.max(initial=0))
-            squares, count = squares + np.sum(errors**2), count + errors.size
-    if not floating or tolerance.rtol is not None or tolerance.atol is not None:
-        return within, largest
-    noise = tolerance.noise[precision(tolerance, expected, actual)]  # allowed on average, and 8 times that at worst
-    return bool(squares <= noise**2 * count and worst_error <= 8 * noise), largest
+def differences(expected: Array, actual: Array) -> Iterator[tuple[Array, Array]]:
+    """The size of each expected value, and its distance from the actual one. In blocks, since both are widened."""
+    blocks = expected.size // 2**20 + 1
+    for a, b in zip(np.array_split(expected, blocks), np.array_split(actual, blocks), strict=True):
+        wide = a.astype(np.result_type(a, np.float64))
+        if a.dtype.kind in "fc":
+            yield abs(wide), abs(wide - b)
+        else:  # unsigned subtraction is exact for any two integers, where float64 is not
+            yield abs(wide), np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")
+
+
+def is_within_bounds(expected: Array, actual: Array, tolerance: Tolerance) -> bool:
+    """The rule of --rtol and --atol. Whole numbers get only --atol."""
+    rtol, atol = tolerance.rtol, tolerance.atol
+    if expected.dtype.kind not in "fc":
+        rtol = 0
+    if rtol is None:
+        rtol = DEFAULT_RTOL[expected.real.itemsize]
+    if atol is None:
+        atol = rtol * magnitudes(expected, actual)[0]
+    return all(np.all(gap <= rtol * size + atol) for size, gap in differences(expected, actual))
+
+
+def is_within_noise(expected: Array, actual: Array, tolerance: Tolerance) -> bool:
+    """The default rule: what other kernels do is allowed on average, and 8 times that at worst."""
+    noise = tolerance.noise[precision(tolerance, expected, actual)]
+    scale = magnitudes(expected, actual)[1]
+    squares, count = 0.0, 0
+    for size, gap in differences(expected, actual):
+        errors = gap[gap > 0] / np.maximum(size[gap > 0], scale)
+        if not np.all(errors <= 8 * noise):
+            return False
+        squares += np.sum(errors**2)
+        count += errors.size
+    return bool(squares <= noise**2 * count)
 
 
 def magnitudes(expected: Array, actual: Array) -> tuple[float, float]:
@@ -2927,8 +2995,7 @@ def magnitudes(expected: Array, actual: Array) -> tuple[float, float]:
     sizes = abs(expected[::step].astype(np.result_type(expected, np.float64)))
     typical = float(np.quantile(sizes[sizes != 0], 0.25)) if sizes.any() else 0.0
     moved = sizes[expected[::step] != actual[::step]]
-    with np.errstate(over="ignore"):
-        root_mean_square = float(np.sqrt(np.mean(moved**2))) if moved.size else 0.0
+    root_mean_square = float(np.sqrt(np.mean(moved**2))) if moved.size else 0.0
     # Bounded, so that a mask's huge values, or boxes in pixels beside scores, cannot excuse the rest.
     return typical, min(max(root_mean_square, typical), max(10 * typical, 4))
 
@@ -2942,7 +3009,8 @@ def worst(matches: list[Match]) -> Match:
 def compare(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Match:
     if expected.keys() != actual.keys():
         return Match("different", None, f"only one side has the output '{min(expected.keys() ^ actual.keys())}'")
-    matches = [compare_arrays(name, array, actual[name], tolerance) for name, array in expected.items()]
+    with np.errstate(all="ignore"):  # a difference may overflow
+        matches = [compare_arrays(name, array, actual[name], tolerance) for name, array in expected.items()]
     if not any(array.size for array in expected.values()):
         matches.append(Match("inconclusive", None, "every output is empty. Give real data with --inputs"))
     kinds = {(a.dtype.kind in "iub", match.verdict) for a, match in zip(expected.values(), matches, strict=False)}
@@ -3032,22 +3100,25 @@ def judge(name: str, mode: Mode, trial: Trial, reference: Reference) -> Row:
     row = Row(name, "failed", None, loaded, evidence, match, cold, warm, trial.before)
     if not (match and (loaded or exported)):
         return replace(row, reason=evidence, evidence=None)
+    status, reason = judge_answers(match, starts, reference)
+    return replace(row, status=status, reason=reason)
+
+
+def judge_answers(match: Match, starts: list[Start], reference: Reference) -> tuple[str, str | None]:
+    """The status of a mode whose program was loaded, and the reason if that is not ok."""
+    tolerance = reference.tolerance
     if match.verdict == "inconclusive":
-        return replace(row, status="inconclusive", reason=f"a comparison proves nothing: {match.why}.")
+        return "inconclusive", f"a comparison proves nothing: {match.why}."
     if match.verdict == "different":
-        return replace(row, reason=f"outputs differ: {match.why}. Do not use this cache.")
+        return "failed", f"outputs differ: {match.why}. Do not use this cache."
     repeats = all(compare(start.outputs, start.again, Tolerance()).verdict == "identical" for start in starts)
     if repeats and compare(starts[0].outputs, starts[-1].outputs, Tolerance()).verdict != "identical":
-        return replace(row, reason="the warm start does not reproduce its cold start bit for bit. Use another mode.")
+        return "failed", "the warm start does not reproduce its cold start bit for bit. Use another mode."
     if binding_is_wrong(starts[-1], tolerance) and not binding_is_wrong(reference.fresh, tolerance):
-        return replace(
-            row, reason="outputs differ with I/O binding, though a fresh compile's do not. Use numpy arrays."
-        )
+        return "failed", "outputs differ with I/O binding, though a fresh compile's do not. Use numpy arrays."
     if reference.setup.mixes_branches(reference.model):
-        return replace(
-            row, status="inconclusive", reason="these inputs match, but another branch may not: see the note."
-        )
-    return replace(row, status="ok")
+        return "inconclusive", "these inputs match, but another branch may not: see the note."
+    return "ok", None
 
 
 def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:
@@ -3103,17 +3174,13 @@ def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
     if row.match and row.match.verdict == "different":
         names = ", ".join(matching(trial.before, mode.program))
         why = f"loads but is stale, or its bytes have changed: {row.match.why}. Delete {names}; use cached_session()."
-        return replace(
-            row, reason=f"{why} If it was made with options, such as fp16, first try with the same --option."
-        )
+        doubt = "If it was made with options, such as fp16, first try with the same --option."
+        return replace(row, reason=f"{why} {doubt}")
     if matching(trial.after.keys() - trial.before, "*.mxr"):
         return replace(row, reason=f"{NO_ENTRY} for one of its partitions. Run your application once to fill it.")
     if row.status == "ok" and not could_show_staleness(reference.fresh, warm, reference.tolerance):
-        larger = (
-            f", or larger sizes with --dim ({', '.join(reference.model.dim_names)})"
-            if reference.model.dim_names
-            else ""
-        )
+        names = ", ".join(reference.model.dim_names)
+        larger = f", or larger sizes with --dim ({names})" if names else ""
         why = f"loads, but such plain outputs would match a stale program too. Give real data with --inputs{larger}."
         return replace(undecided, reason=why, match=Match("inconclusive", 0.0))
     return row
@@ -3249,16 +3316,22 @@ def run_mode(name: str, plan: Plan, reference: Reference) -> Row:
     return row
 
 
-def keep(folder: Path, out_dir: Path, in_use: list[Path | None]) -> Path:
-    """Move a mode's folder into --out-dir. It replaces an earlier run's only if that is exactly as we left it."""
+def is_untouched(folder: Path) -> bool:
+    """Whether an earlier run wrote this folder, and it is exactly as that left it."""
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        ledger = {name: tuple(facts) for name, facts in json.loads((folder / LEDGER).read_bytes()).items()}
+        files = {name: facts for name, facts in list_files(folder).items() if name != LEDGER}
+        return ledger == files and not folder.is_symlink()
+    return False
+
+
+def keep(folder: Path, out_dir: Path, needed: list[Path | None]) -> Path:
+    """Move a mode's folder into --out-dir. It replaces an earlier run's, if that is untouched and not needed."""
     (folder / LEDGER).write_text(json.dumps(list_files(folder)), "ascii")
     target, number = out_dir / folder.name, 1
     while True:
-        with suppress(OSError, ValueError, AttributeError, TypeError):
-            ledger = {name: tuple(facts) for name, facts in json.loads((target / LEDGER).read_bytes()).items()}
-            untouched = ledger == {name: facts for name, facts in list_files(target).items() if name != LEDGER}
-            needed = any(path and path.resolve().is_relative_to(target.resolve()) for path in in_use)
-            if untouched and not needed and not target.is_symlink():
+        with suppress(OSError):
+            if is_untouched(target) and not any(p and p.resolve().is_relative_to(target.resolve()) for p in needed):
                 target.rename(folder.with_name(os.urandom(8).hex()))  # into this run's folder, which is removed
         try:
             if not os.path.lexists(target):
@@ -3394,9 +3467,8 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
         message = f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}"
         if plan.job.dims and not fresh.died and (found.placed or "ShapeInferenceError" in fresh.text):
             sizes = " ".join(f"--dim {name}={size}" for name, size in plan.job.dims.items())
-            message += (
-                f" The inputs were {describe_shapes(found.shapes)}, as with {sizes}: set sizes that suit the model."
-            )
+            shapes = describe_shapes(found.shapes)
+            message += f" The inputs were {shapes}, as with {sizes}: set sizes that suit the model."
         raise UserError(message)
     found.fresh = timing_of(fresh, plan.tolerance)
     if binding_is_wrong(fresh, plan.tolerance):
@@ -3715,17 +3787,22 @@ def choose_setup(flags: argparse.Namespace, children: Children, found: Findings)
     if not cache:
         return setup, None
     audit = Audit(cache, mode or ("epcontext" if "epcontext" in setup.traits.recipes else "optimized_model"))
-    by_amd = maker == MIGRAPHX_EP.ep_name
+    require_loadable(audit, maker, setup)
+    return setup, audit
+
+
+def require_loadable(audit: Audit, maker: str, setup: Setup) -> None:
+    """A healthy cache on the wrong provider must not pass for a damaged one."""
+    cache, by_amd = audit.path, maker == MIGRAPHX_EP.ep_name
     if maker and setup.traits.name != ("amdgpu" if by_amd else "plugin"):
         raise UserError(f"{cache} was compiled by {maker}. Pass that plugin's library with --ep-library.")
     if audit.mode not in setup.traits.recipes:
-        why = provider.fallback_reason or "choose the one that made it with --provider or --ep-library"
+        why = setup.provider.fallback_reason or "choose the one that made it with --provider or --ep-library"
         raise UserError(
             f"The provider '{setup.traits.name}' cannot load {cache}, a cache of the kind {audit.mode}: {why}."
         )
     if setup.cache_bypass():
         raise UserError(f"The option {setup.cache_bypass()} turns the cache off. Leave it out with --check-cache.")
-    return setup, audit
 
 
 def choose_modes(asked: list[str], traits: Traits, audit: bool) -> list[str]:
@@ -3830,10 +3907,8 @@ def exit_code(flags: argparse.Namespace, found: Findings) -> int:
     elif statuses:
         return 0 if statuses == {"ok"} else 1
     else:
-        found.step, found.error = (
-            "choosing the modes",
-            f"No mode could run. {found.rows[0].mode}: {found.rows[0].reason}",
-        )
+        found.step = "choosing the modes"
+        found.error = f"No mode could run. {found.rows[0].mode}: {found.rows[0].reason}"
     return 2
 
 

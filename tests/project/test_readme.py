@@ -72,6 +72,7 @@ def test_each_mode_compiles_once_and_then_loads_from_any_working_directory(run, 
     proof = PROOF.replace('"resnet50.onnx"', ascii(str(model))).replace('"mxr"', ascii(str(folder)))
     proof = proof.replace("= with_cache_dir(", f"= {mode}(")
     assert run(*TUTORIAL, proof)[-1] == "loaded from disk: False"
+    proof = proof.replace(ascii(str(folder)), f"Path({str(folder)!a})")  # a Path names the same folder as a str
     assert run(*TUTORIAL, proof, cwd=model.parent)[-1] == "loaded from disk: True" and len(programs(tmp_path)) == 1
 
 
