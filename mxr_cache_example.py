@@ -394,6 +394,17 @@ def digest(path: Path) -> str:
     return fingerprint(list(map(digest_part, starts)))
 
 
+@contextmanager
+def meanwhile(check: Callable[..., None], *arguments: object) -> Iterator[None]:
+    """Run a check on another thread during the block. If it fails, the block's end raises its error."""
+    with ThreadPoolExecutor(1) as pool:
+        finish: Callable[[], None] = partial(check, *arguments)
+        with suppress(RuntimeError):  # as in digest(); the check then runs after the block
+            finish = pool.submit(finish).result
+        yield
+        finish()
+
+
 def links_to(path: Path) -> Iterator[Path]:
     """Every symbolic link on the way to an existing file."""
     for step in filter(os.path.islink, (path, *path.parents)):
@@ -821,6 +832,9 @@ def check_dims(model: Model, dims: Mapping[str, int]) -> None:
 # ==================================================================================================
 
 
+OPTIMIZED_WEIGHTS = "optimized.data"
+
+
 def with_optimized_model(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
     """The CPU provider's cache: save the optimized graph, and reopen it with the optimizer off."""
     saved = os.path.join(folder, "optimized.onnx")
@@ -829,7 +843,7 @@ def with_optimized_model(model: str, settings: Settings, device: Device, options
         return open_session(saved, settings, device, options)
     Path(folder).mkdir(parents=True, exist_ok=True)
     settings.optimized_model_filepath = saved
-    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
+    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", OPTIMIZED_WEIGHTS)
     settings.log_severity_level = 3  # it would warn that the file suits this processor only
     session = open_session(model, settings, device, options)
     drop_folded_inputs(Path(saved), session)
@@ -1502,17 +1516,21 @@ def provider_parts(provider: Provider) -> list[str]:
     return [fingerprint([name, digests]) for name in names]
 
 
-def cache_keys(setup: Setup, model: Path, dims: Mapping[str, int], watch: Watch) -> list[Key]:
+def model_part(model: Path, watch: Watch) -> str:
+    return fingerprint([model.name, watch.digest(model)])
+
+
+def cache_keys(setup: Setup, model: str, dims: Mapping[str, int], watch: Watch) -> list[Key]:
     """All that changes the program, except external data: the manifest lists that, so a hit need not parse.
 
-    The first key is the one to store under. The others are how release 1.0 may have spelled the same setup.
+    `model` is a model_part(). The first key is the one to store under. The others are how release 1.0 may have
+    spelled the same setup.
     """
     provider, environment = setup.provider, program_variables()
     named = [Path(value) for name, value in (setup.options | environment).items() if FILE_SETTING.search(name)]
     machine = [provider.device, processor(), sys.platform]
     spellings: dict[str, list[object]] = {
         "format": [FORMAT],
-        "model": [[model.name, watch.digest(model)]],
         "dimensions": [sorted((name, str(size)) for name, size in dims.items())],
         "options": [[sorted(setup.options.items()), [watch.digest(file) for file in named if os.path.isfile(file)]]],
         "optimization level": [setup.optimization],
@@ -1531,7 +1549,7 @@ def cache_keys(setup: Setup, model: Path, dims: Mapping[str, int], watch: Watch)
         own = dict(environment.items() - SET_BY_PLUGIN.items())
         spellings["environment"] = [own, SET_BY_PLUGIN | own]
     parts = {name: list(map(fingerprint, values)) for name, values in spellings.items()}
-    parts["provider"] = provider_parts(provider)
+    parts |= {"provider": provider_parts(provider), "model": [model]}
     return [dict(zip(parts, choice, strict=True)) for choice in itertools.product(*parts.values())]
 
 
@@ -1604,6 +1622,14 @@ def our_files(entry: Path) -> Files:
     forms = [BOOKKEEPING, PROGRAM_NAME] if manifest else [BOOKKEEPING, PROGRAM_NAME, UNFINISHED]
     files = list_files(entry)
     return {name: files[name] for name in files if name in recorded or any(form.fullmatch(name) for form in forms)}
+
+
+def verify(entry: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    if not (entry / MANIFEST).exists():
+        raise ValueError("it has just been pruned")
+    for name in names:
+        if digest(entry / name) != manifest.files.get(name):
+            raise ValueError(f"{name} fails its checksum")
 
 
 def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
@@ -2049,7 +2075,8 @@ def require_allocator(session: Session) -> None:
 class Attempt:
     """One try at opening a model from the cache. It holds only if the watched files hold still."""
 
-    def __init__(self, request: Request, setup: Setup, watch: Watch) -> None:
+    def __init__(self, request: Request, setup: Setup, watch: Watch, guess: bool = False) -> None:
+        """With `guess`, look for the version of the model that was used last, and hash the model during the load."""
         self.request, self.setup, self.watch = request, setup, watch
         self.model = Path(os.path.realpath(request.model.parent), request.model.name)  # a link may be flipped later
         watch.add(self.model)
@@ -2058,9 +2085,14 @@ class Attempt:
             raise Uncacheable(f"the provider {setup.traits.name} has no cache")
         if setup.cache_bypass():
             raise Uncacheable(f"the option {setup.cache_bypass()} turns the cache off")
-        self.keys = cache_keys(setup, self.model, request.dims, watch)
         self.owner = f"mxr-{fingerprint(os.path.normcase(os.path.normpath(request.model)))[:8]}"
+        last = self.last_used() if guess else None
+        version = last.key.get("model", "") if last else model_part(self.model, watch)
+        self.keys = cache_keys(setup, version, request.dims, watch)
         self.rejected: dict[Path, str] = {}  # entries for these keys that would not open, and why
+
+    def last_used(self) -> Manifest | None:
+        return next(filter(None, map(read_manifest, entries(self.request.cache_dir, self.owner))), None)
 
     def data_digests(self, names: Iterable[str]) -> dict[str, str]:
         files = {name: self.model.parent / name for name in names}
@@ -2095,7 +2127,7 @@ class Attempt:
     def why_missing(self) -> str:
         if self.rejected:
             return next(iter(self.rejected.values()))
-        last = next(filter(None, map(read_manifest, entries(self.request.cache_dir, self.owner))), None)
+        last = self.last_used()
         if last is None:
             return "no entry for this model yet"
         changed = [part for part, value in self.keys[0].items() if value != last.key.get(part)]
@@ -2150,7 +2182,9 @@ class Attempt:
         self.check_branches(entry)
         with ExitStack() as stack:
             stack.enter_context(in_use(entry))
-            before = self.verify(entry, manifest)
+            before = self.fixed_files(entry, manifest)
+            weights = manifest.files.keys() & {OPTIMIZED_WEIGHTS}  # damage in any other file could crash the loader
+            verify(entry, manifest, {*before, *manifest.files} - weights)
             store, writable = None, can_write(entry / MANIFEST)
             if manifest.open and not writable and not self.request.only_if_cached:
                 with suppress(OSError):
@@ -2158,7 +2192,9 @@ class Attempt:
             if manifest.open:
                 store = self.shape_store(entry, manifest)
                 writable = store.writable
-            session = self.start(entry, manifest, writable)
+            with meanwhile(self.require_version, manifest), meanwhile(verify, entry, manifest, weights):
+                session = self.start(entry, manifest, writable)
+            self.watch.require_still()
             refused = self.fixed_files(entry, manifest) != before
             if refused:
                 self.accept_recompile(entry, manifest)
@@ -2172,6 +2208,10 @@ class Attempt:
         blind = not writable and bool(self.setup.traits.read_only)
         self.request.log(logging.INFO, describe_hit(entry, store, blind))
         return Opened(session, hit=True)
+
+    def require_version(self, manifest: Manifest) -> None:
+        if manifest.key.get("model") != model_part(self.model, self.watch):
+            raise ValueError("it is for another version of the model")
 
     def check_branches(self, entry: Path) -> None:
         """Release 1.0 stored models whose branches share a program. A record shows that we have looked."""
@@ -2189,7 +2229,6 @@ class Attempt:
         if "model_ctx.onnx" in manifest.files:  # release 1.0 stored one for migraphx-backend too
             mode = "epcontext"
         session = open_in(entry, mode, setup, model, self.request.dims)
-        self.watch.require_still()
         if setup.provider.doubtful and setup.traits == AMDGPU_EP:
             require_allocator(session)
         return session
@@ -2199,15 +2238,6 @@ class Attempt:
         files = list_files(entry)
         others = () if manifest.open else matching(files, "*.mxr")
         return {name: facts for name, facts in files.items() if name in manifest.files or name in others}
-
-    def verify(self, entry: Path, manifest: Manifest) -> Files:
-        if not (entry / MANIFEST).exists():
-            raise ValueError("it has just been pruned")
-        files = self.fixed_files(entry, manifest)
-        for name in files.keys() | manifest.files.keys():
-            if digest(entry / name) != manifest.files.get(name):
-                raise ValueError(f"{name} fails its checksum")
-        return files
 
     def accept_recompile(self, entry: Path, manifest: Manifest) -> None:
         """The provider has replaced a program in place. Its new one is of this model, so list that."""
@@ -2263,6 +2293,10 @@ def open_cached(request: Request, setup: Setup, build: bool = True) -> Opened:
     for _ in range(3):
         watch = Watch()
         try:
+            # The CPU loads about as fast as we hash. MIGraphX must not guess: it could compile into the wrong entry.
+            opened = Attempt(request, setup, watch, guess=True).find() if setup.traits == CPU else None
+            if opened:
+                return opened
             attempt = Attempt(request, setup, watch)
             opened = attempt.find()
             if opened or (build and not request.only_if_cached):

@@ -106,7 +106,7 @@ def main(folder, rounds):
     run("-c", CACHED, resnet, cache := folder / "cache")
     (saved,) = cache.glob("*/optimized.onnx")
     plain, unchecked, cached = medians(
-        rounds, reported(PLAIN, resnet), reported(LOAD, saved), reported(CACHED, resnet, cache)
+        5 * rounds, reported(PLAIN, resnet), reported(LOAD, saved), reported(CACHED, resnet, cache)
     )
     show("no cache / warm cached_session()", plain, cached, "at least 4")
     show("warm cached_session() / unchecked load", cached, unchecked, "at most 1.25")

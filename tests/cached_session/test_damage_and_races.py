@@ -2,7 +2,7 @@
 
 import pytest
 from support import models
-from support.harness import answer, app, contents, entries, finish, lingering, start_app
+from support.harness import CPU, answer, app, contents, entries, finish, lingering, start_app
 from support.models import expected
 
 
@@ -14,6 +14,16 @@ def test_seeded_damage(backend, model, cache, rounds):
     assert seen["outcomes"] == ["miss"] * (rounds + 1)
     assert all("is damaged" in line for line in seen["log"][1:]), seen["log"]
     assert len(entries(cache)) == 1
+
+
+@pytest.mark.version
+@pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: b""], ids=["zeroed", "emptied"])
+def test_the_cpus_weights_which_are_checked_during_the_load(model, cache, damage):
+    app(CPU, model, cache)
+    weights = entries(cache)[0] / "optimized.data"
+    weights.write_bytes(damage(weights.read_bytes()))
+    seen = app(CPU, model, cache)
+    assert (seen["y"], seen["outcomes"]) == ([expected(0)], ["miss"]) and "is damaged" in seen["log"][0]
 
 
 def test_a_program_that_the_manifest_does_not_list_is_never_loaded(amd, model, cache):

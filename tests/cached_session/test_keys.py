@@ -38,6 +38,12 @@ def test_both_amd_libraries_and_the_built_in_provider_take_a_path_with_spaces(ea
         assert [app(backend, model, tmp_path / ODD)["outcomes"] for _ in range(2)] == [["miss"], ["hit"]]
 
 
+def test_a_return_to_an_earlier_version_is_a_hit_with_its_own_answers(backend, cache, tmp_path):
+    seen = [app(backend, models.dense(tmp_path / "model.onnx", seed), cache) for seed in (0, 1, 0, 1)]
+    assert [start["outcomes"] for start in seen] == [["miss"], ["miss"], ["hit"], ["hit"]]
+    assert [start["y"] for start in seen] == [[expected(seed)] for seed in (0, 1, 0, 1)]
+
+
 @pytest.mark.parametrize("external", [False, True])
 def test_new_weights_with_the_old_size_and_time(backend, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", external=external)
