@@ -66,7 +66,7 @@ def test_the_back_end_that_passed_for_another_vendors_plugin(amd, model, cache):
     if not library.exists():
         library.write_bytes(amd.library.read_bytes())
     backend = replace(amd, library=library)
-    if app(released(backend), model, cache)["outcomes"] != ["miss"] or not entries(cache):
+    if app(released(backend, as_other_vendor=True), model, cache)["outcomes"] != ["miss"] or not entries(cache):
         pytest.skip("the released script stored nothing with this library")
     seen = app(backend, model, cache)
     assert (seen["outcomes"], seen["y"]) == (["hit"], [expected(0)])

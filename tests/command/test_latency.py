@@ -17,7 +17,7 @@ def assert_timed(start, device):
 def test_on_amd(amd, model):
     result = check(amd, model, "--benchmark", "3", "--mode", "cache_dir", "--mode", "epcontext")
     assert_timed(result.json["fresh"], "gpu")
-    works = binding_works(amd, model)
+    works = binding_works(amd, model, ("gpu", 0, 0x1002))
     assert any("I/O binding gives wrong outputs" in note for note in result.json["notes"]) != works
     for row in result.rows.values():
         assert_timed(row["warm"], "gpu")

@@ -58,8 +58,10 @@ def standin(folder, stem="amdgpu-ep"):
     return Backend("amd", library, env=env)
 
 
-def released(backend):
+def released(backend, as_other_vendor=False):
     """The back end, for applications that import the script of the first release in place of today's."""
+    if backend.library and "migraphx-backend" in backend.library.name and not as_other_vendor:
+        pytest.skip("the first release took migraphx-backend for another vendor's plugin")
     folder = Path("released").absolute()
     if "MXR_TEST_RELEASED" in os.environ:  # where there is no git
         folder = ROOT / os.environ["MXR_TEST_RELEASED"]

@@ -19,7 +19,7 @@ print("\\n" + json.dumps([session.run(None, {"x": np.ones((n, 32), "f")})[0].tol
 """
 BIND = """
 x, binding = np.ones((1, 32), "f"), session.io_binding()
-binding.bind_cpu_input("x", x)
+binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(x, *place))
 binding.bind_output("y")
 session.run_with_iobinding(binding)
 print(np.allclose(binding.copy_outputs_to_cpu()[0], session.run(None, {"x": x})[0]))
@@ -44,9 +44,9 @@ def start(*arguments, **keywords):
     return json.loads(result.out.splitlines()[-1])
 
 
-def binding_works(amd, model):
-    """On release 2608, I/O binding returns garbage, cached or not."""
-    result = attempt(amd.with_env(STANDIN_LOG=os.devnull), model, then=BIND)
+def binding_works(amd, model, place=("cpu", 0)):
+    """On release 2608, I/O binding returns garbage, cached or not; on onnxruntime 1.32, only for device tensors."""
+    result = attempt(amd.with_env(STANDIN_LOG=os.devnull), model, then=f"place = {place}" + BIND)
     assert result.code == 0, result.err
     return result.out.split()[-1] == "True"
 
