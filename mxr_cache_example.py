@@ -401,8 +401,11 @@ def meanwhile(check: Callable[..., None], *arguments: object) -> Iterator[None]:
         finish: Callable[[], None] = partial(check, *arguments)
         with suppress(RuntimeError):  # as in digest(); the check then runs after the block
             finish = pool.submit(finish).result
-        yield
-        finish()
+        try:
+            yield
+            finish()
+        finally:
+            del finish  # it holds the error, which holds this frame: that cycle would keep the caller's session alive
 
 
 def links_to(path: Path) -> Iterator[Path]:

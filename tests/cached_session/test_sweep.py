@@ -27,6 +27,21 @@ def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, t
     assert contents(cache).items() > others.items() and os.listdir(first) == ["notes.txt"]
 
 
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_a_dropped_session_stops_holding_its_entry_at_once(backend, cache, tmp_path, batch):
+    def start(seed):
+        model = models.dense(tmp_path / "model.onnx", seed, batch=1 if backend.name == "qnn" else batch)
+        seen = app(backend, model, cache, scenario="dropped")
+        assert (seen["y"], seen["freed"]) == (expected(seed), True), seen["log"]
+
+    for seed in (0, 0, 1, 0):  # a first start, a hit, an update, and a return to the earlier version
+        start(seed)
+    for file in contents(cache):
+        if file.suffix in (".data", ".mxr", ".bin"):
+            file.write_bytes(file.read_bytes() + b"damage")
+    start(0)
+
+
 def size_of(folder):
     return sum(len(data) for data, _ in contents(folder).values())
 

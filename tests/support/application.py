@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,6 +71,15 @@ def versions(keywords):
         Path(keywords["model"]).write_bytes(Path(version).read_bytes())
         results.append(infer(script.cached_session(**keywords)))
     return {"y": results}
+
+
+def dropped(keywords):
+    """Whether a session goes with its last reference, and not only when the collector happens to run."""
+    gc.disable()
+    session = script.cached_session(**keywords)
+    y, alive = infer(session), weakref.ref(session)
+    del session
+    return {"y": y, "freed": alive() is None}
 
 
 def variants(keywords):
