@@ -287,6 +287,7 @@ class NotCached(UserError):
     """only_if_cached was set, and going on would take a compile."""
 
 
+OUT_OF_MEMORY = "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate"
 UPDATE_PACKAGE = "Update AMD's package to 1.8.65 or newer, through Windows Update"
 ADVICE = {  # a pattern in the provider's error -> the cure
     "allocator that is already registered": "From 1.31, onnxruntime refuses this amdgpu-ep: use onnxruntime 1.30.",
@@ -307,7 +308,7 @@ ADVICE = {  # a pattern in the provider's error -> the cure
     "No space left|not enough space|File too large": "The disk is full: free some space, or choose another folder.",
     "Permission denied": "Get permission for that file, or choose another.",
     "Failed to call function": "MIGraphX could not compile, save or run it: check its output and the free disk space.",
-    "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate": "Memory ran out: free some, or use a smaller --dim.",
+    OUT_OF_MEMORY: "Memory ran out: free some, or use a smaller --dim.",
     "No mapping for the Unicode": "The provider cannot open this path: move the model to one in ASCII.",
     "MXR cache file does not exist": "Put the .mxr file beside the context model.",
     r"initializer name is not unique|optimized\.onnx failed.*In Node": (
@@ -340,6 +341,10 @@ def show_status(text: str) -> None:
         print(f"\r{text[:78]:78}\r", end="", file=sys.stderr, flush=True)
 
 
+def keep_until_exit(value: object) -> None:
+    atexit.register(lambda: value)  # atexit holds the function, and the function holds the value
+
+
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Links are not followed: the provider names its programs after the file name that it is given."""
     return Path(os.path.expanduser(path)).absolute()
@@ -362,7 +367,8 @@ def list_files(folder: Path) -> Files:
         for path in (Path(parent, name) for name in (*names, *folders)):
             with suppress(OSError):  # another process may be removing it
                 if path.is_symlink() or not path.is_dir():
-                    found[path.relative_to(folder).as_posix()] = (path.lstat().st_size, path.lstat().st_mtime_ns)
+                    facts = path.lstat()
+                    found[path.relative_to(folder).as_posix()] = (facts.st_size, facts.st_mtime_ns)
     return dict(sorted(found.items()))
 
 
@@ -442,7 +448,8 @@ class Watch:
         self.digests: dict[Path, str] = {}
 
     def add(self, path: Path) -> None:
-        self.stamps.setdefault(path, stamp(path))
+        if path not in self.stamps:
+            self.stamps[path] = stamp(path)
 
     def digest(self, path: Path) -> str:
         if path not in self.digests:
@@ -587,7 +594,7 @@ def child_main(scratch: Path, parent_module: str) -> int:
         result = Failure(str(error))
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
-        exhausted = re.search("MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate|No space left", text)
+        exhausted = re.search(f"{OUT_OF_MEMORY}|No space left", text)
         result = Failure(text, exhausted=bool(exhausted))
     save_message(scratch / "result", result)
     return 0
@@ -1081,7 +1088,7 @@ def ready_package(download: bool) -> None:
     import windowsml
 
     catalog = windowsml.EpCatalog()
-    atexit.register(id, catalog)  # keeps it open: closing it has crashed processes
+    keep_until_exit(catalog)  # closing it has crashed processes
     offered = {provider.name: provider for provider in catalog.find_all_providers()}
     amd = offered.get(AMDGPU_EP.ep_name) or offered.get(MIGRAPHX_EP.ep_name)
     if amd is None:
@@ -1449,6 +1456,7 @@ def shapes_can_vary(session: Session, traits: Traits) -> bool:
 FORMAT = 1
 KEEP_SETUPS, KEEP_SUPERSEDED = 64, 2  # entries per model path: of the model as it is now, and of earlier versions
 MANY_SHAPES = 8
+SPARE_BYTES = 2**16  # of disk space, for the manifest and the record
 MANIFEST, RECORD, ENTRY_LOCK = "manifest", "manifest.shapes", "manifest.lock"
 ENTRY_NAME = re.compile(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}")
 PROGRAM_NAME = re.compile(r"[0-9a-f]+(-[0-9a-f]+){3,}\.mxr")
@@ -1740,7 +1748,7 @@ def sweep(cache_dir: Path, versions: Mapping[str, object]) -> tuple[list[Path], 
 def make_room(cache_dir: Path, versions: Mapping[str, object], size: int) -> None:
     """Live entries stay, since the disk may be full of something else."""
     for entry in sweep(cache_dir, versions)[0]:
-        if shutil.disk_usage(cache_dir).free < 2 * size + 2**16:  # a program can be larger than its model
+        if shutil.disk_usage(cache_dir).free < 2 * size + SPARE_BYTES:  # a program can be larger than its model
             discard(entry)
 
 
@@ -1757,7 +1765,7 @@ def require_room(folder: Path, size: int, name_length: int = 25) -> None:
             ) from None
         raise
     trial.unlink()
-    if shutil.disk_usage(folder).free < size + 2**16:
+    if shutil.disk_usage(folder).free < size + SPARE_BYTES:
         raise OSError(f"No space left in {folder}")
 
 
@@ -1814,9 +1822,15 @@ class ShapeStore:
         if self.writable:
             write_sealed(self.entry / RECORD, self.record)
 
+    def added_files(self) -> list[str]:
+        return [file.name for file in self.entry.glob("*.mxr") if file.name not in self.manifest.files]
+
+    def all_programs(self) -> set[str]:
+        """Those in the record, and those on disk that have the provider's kind of name."""
+        return {*self.record.programs, *filter(PROGRAM_NAME.fullmatch, self.added_files())}
+
     def stamps(self) -> dict[str, tuple[int, ...]]:
-        names = [file.name for file in self.entry.glob("*.mxr") if file.name not in self.manifest.files]
-        return {name: stamp(self.entry / name) for name in names}
+        return {name: stamp(self.entry / name) for name in self.added_files()}
 
     def digest(self, name: str) -> str | None:
         now = stamp(self.entry / name)
@@ -1828,13 +1842,13 @@ class ShapeStore:
         """The programs that this shape may load, if it is stored and they are all intact."""
         if shape not in self.record.shapes:
             return None
-        names = self.record.shapes[shape] or [*self.record.programs, *filter(PROGRAM_NAME.fullmatch, self.stamps())]
+        names = self.record.shapes[shape] or sorted(self.all_programs())
         return names if all(self.digest(name) == self.record.programs.get(name, "") for name in names) else None
 
     def repair(self) -> None:
         """Check every program, since a new shape may load any. Take in those that release 1.0 wrote."""
         self.record = record = self.read_record()
-        for name in sorted({*record.programs, *filter(PROGRAM_NAME.fullmatch, self.stamps())}):
+        for name in sorted(self.all_programs()):
             found = self.digest(name)
             if found and name not in record.programs and not record.compiling:
                 record.programs[name] = found
@@ -1895,7 +1909,8 @@ class ShapeStore:
             if changed == self.last_change or not self.writable:
                 return
             record = self.read_record()
-            if set(filter(PROGRAM_NAME.fullmatch, self.stamps())) - record.programs.keys() and not record.compiling:
+            strays = set(filter(PROGRAM_NAME.fullmatch, self.added_files())) - record.programs.keys()
+            if strays and not record.compiling:
                 self.request.log(logging.INFO, "miss: compiled for a shape that depends on the data")
                 with self.lock():
                     self.repair()
@@ -2086,8 +2101,8 @@ class Attempt:
         check_model_file(self.model)
         if not setup.traits.safe:
             raise Uncacheable(f"the provider {setup.traits.name} has no cache")
-        if setup.cache_bypass():
-            raise Uncacheable(f"the option {setup.cache_bypass()} turns the cache off")
+        if bypass := setup.cache_bypass():
+            raise Uncacheable(f"the option {bypass} turns the cache off")
         self.owner = f"mxr-{fingerprint(os.path.normcase(os.path.normpath(request.model)))[:8]}"
         last = self.last_used() if guess else None
         version = last.key.get("model", "") if last else model_part(self.model, watch)
@@ -2106,8 +2121,8 @@ class Attempt:
     def read_model(self) -> Model:
         model = read_source_model(self.model, self.setup.data_folder)
         check_dims(model, self.request.dims)
-        if self.setup.mixes_branches(model):
-            raise Uncacheable(self.setup.mixes_branches(model))
+        if why := self.setup.mixes_branches(model):
+            raise Uncacheable(why)
         return model
 
     def find(self) -> Opened | None:
@@ -2260,7 +2275,7 @@ class Attempt:
     def shape_store(self, entry: Path, manifest: Manifest) -> ShapeStore:
         size = sum((self.model.parent / name).stat().st_size for name in (self.model.name, *manifest.data))
         try:
-            if shutil.disk_usage(entry).free < size + 2**16:
+            if shutil.disk_usage(entry).free < size + SPARE_BYTES:
                 make_room(entry.parent, {self.owner: manifest.version}, size)
             require_room(entry, size, LONGEST_PROGRAM_NAME)
             store = ShapeStore(entry, manifest, self.request, size, writable=True)
@@ -2351,7 +2366,8 @@ def open_stored(request: Request, search: Search, setup_for: SetupMaker) -> tupl
 
     for gpu in search.candidates(search.plugins[0], list_if_stored):
         with suppress(Exception):  # whatever is wrong comes up again on the way to a compile
-            return setup_for(gpu), open_cached(request, setup_for(gpu), build=False)
+            setup = setup_for(gpu)
+            return setup, open_cached(request, setup, build=False)
     return None
 
 
@@ -2766,6 +2782,11 @@ class Job:
     from_bytes: bool = False  # as an application that reads the model itself
     probed: tuple[Input, ...] = ()  # the inputs to vary, in an audit
 
+    @property
+    def placement_file(self) -> Path:
+        """Written once the session exists. After a crash, it tells how far the start got."""
+        return self.inputs.with_name("placed")
+
 
 class Latency(NamedTuple):
     numpy_s: float
@@ -2802,9 +2823,9 @@ def measure(job: Job) -> Start:
     else:
         session = start_session(job.setup, job.model.read_bytes() if job.from_bytes else job.model, job.dims, job.mode)
     create_s = time.perf_counter() - began
-    atexit.register(id, session)  # keeps it alive, so that a crash in its destructor comes after the results
+    keep_until_exit(session)  # so that a crash in its destructor comes after the results
     placed, created = placement(session, job.setup.traits), list_files(job.folder)
-    save_message(job.inputs.with_name("placed"), placed)  # after a crash, this tells how far it got
+    save_message(job.placement_file, placed)
     began = time.perf_counter()
     values = session.run(None, feed)
     first_run_s = time.perf_counter() - began
@@ -3307,7 +3328,7 @@ class Findings:
 def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     say(f"{what}...")
     job.folder.mkdir(exist_ok=True)
-    job.inputs.with_name("placed").unlink(missing_ok=True)
+    job.placement_file.unlink(missing_ok=True)
     result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
     if isinstance(result, Start):
         if result.latency and result.latency.unbound:
@@ -3326,8 +3347,7 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
 
 def last_placement(job: Job) -> Placement | None:
     """Of the last start, if it got as far as having a session."""
-    note = job.inputs.with_name("placed")
-    return cast(Placement, load_message(note)) if note.exists() else None
+    return cast(Placement, load_message(job.placement_file)) if job.placement_file.exists() else None
 
 
 def run_mode(name: str, plan: Plan, reference: Reference) -> Row:
@@ -3838,8 +3858,8 @@ def require_loadable(audit: Audit, maker: str, setup: Setup) -> None:
         raise UserError(
             f"The provider '{setup.traits.name}' cannot load {cache}, a cache of the kind {audit.mode}: {why}."
         )
-    if setup.cache_bypass():
-        raise UserError(f"The option {setup.cache_bypass()} turns the cache off. Leave it out with --check-cache.")
+    if bypass := setup.cache_bypass():
+        raise UserError(f"The option {bypass} turns the cache off. Leave it out with --check-cache.")
 
 
 def choose_modes(asked: list[str], traits: Traits, audit: bool) -> list[str]:
@@ -3864,8 +3884,8 @@ def note_traps(setup: Setup, model: Model) -> None:
     is_open = any(spec.dims is None or not all(isinstance(d, int) for d in spec.dims) for spec in model.inputs)
     if traits.confuses_shapes and is_open:
         log.warning("With open dimensions, this provider's cache can return another shape's outputs. Pin them all.")
-    if setup.mixes_branches(model):
-        log.warning("A cache can give wrong answers: %s", setup.mixes_branches(model))
+    if why := setup.mixes_branches(model):
+        log.warning("A cache can give wrong answers: %s", why)
 
 
 def obtain_model(path: Path, children: Children, out_dir: Path | None) -> Path:
