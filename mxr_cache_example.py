@@ -105,6 +105,7 @@ def adapter_number(entry: Device) -> int:
 def new_settings(dims: dict[str, int]) -> Settings:
     """Each session needs its own. Unpinned dimensions move the compile to run(), for each shape."""
     settings = ort.SessionOptions()
+    # Record which provider takes each node, for was_loaded().
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for name, size in dims.items():
         settings.add_free_dimension_override_by_name(name, size)
@@ -170,7 +171,8 @@ def with_epcontext(
 def backdate(folder: str | Path) -> dict[Path, int]:
     """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows."""
     for file in Path(folder).rglob("*.mxr"):
-        os.utime(file, (file.stat().st_mtime - 60,) * 2)
+        earlier = file.stat().st_mtime - 60
+        os.utime(file, (earlier, earlier))
     return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
 
 
@@ -187,7 +189,8 @@ def compare_with_fresh(fresh: list[Array], cached: list[Array]) -> str:
     """Two compiles may pick other kernels, so the last digits can differ."""
     for a, b in zip(fresh, cached, strict=True):
         rtol = 1e-2 if a.dtype == np.float16 else 1e-4 if a.dtype.kind == "f" else 0
-        atol = rtol * np.median(abs(np.nan_to_num(a, posinf=0, neginf=0) * 1.0))  # near zero
+        finite = np.nan_to_num(a, posinf=0, neginf=0) * 1.0  # as floats, even if they were flags
+        atol = rtol * np.median(abs(finite))  # values near zero may be as far off as typical ones
         if a.shape != b.shape or not np.allclose(a, b, rtol, atol, equal_nan=True):
             return "DIFFERENT"
         if np.isnan(a).all():
@@ -434,7 +437,7 @@ def stamp(path: Path) -> tuple[int, ...]:
             with open(path, "rb") as opened:
                 handle = ctypes.c_void_p(msvcrt.get_osfhandle(opened.fileno()))
                 ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
-            changed = times[3]
+            changed = times[3]  # its ChangeTime
     except OSError:
         return ()
     return file.st_ino, file.st_size, file.st_mtime_ns, changed, *links
@@ -536,7 +539,8 @@ class Children:
     def supervise(self, what: str) -> tuple[int | None, str]:
         """Returns the child's exit status, or None after a time-out, and the end of what it printed."""
         program = self.scratch / "child.pyc"  # compiling this file again would take longer than a warm start
-        program.write_bytes(importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(OWN_CODE))
+        header = importlib.util.MAGIC_NUMBER + bytes(12)  # a .pyc file's flags, date and size, which may be empty
+        program.write_bytes(header + marshal.dumps(OWN_CODE))
         command = [sys.executable, str(program), "--child", str(self.scratch), __name__]
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         environment = self.environment | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), short_path(self.scratch))
@@ -562,9 +566,10 @@ def ended_with_helpers(process: subprocess.Popen[bytes]) -> Iterator[None]:
     """Afterwards, end a child and all that it has started: the GPU compiler runs in processes of its own."""
     if sys.platform == "win32":  # a job ends when its handle closes, so also when we are killed
         kernel32 = ctypes.windll.kernel32
-        job, child = kernel32.CreateJobObjectW(None, None), kernel32.OpenProcess(0x101, False, process.pid)
+        job = kernel32.CreateJobObjectW(None, None)
+        child = kernel32.OpenProcess(0x101, False, process.pid)  # PROCESS_SET_QUOTA | PROCESS_TERMINATE
         limits = (ctypes.c_uint32 * 36)(0, 0, 0, 0, 0x2000)  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION: KILL_ON_JOB_CLOSE
-        kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))  # 9 stands for that structure
         kernel32.AssignProcessToJobObject(job, child)
         kernel32.CloseHandle(child)
     try:
@@ -1270,7 +1275,8 @@ class Search:
         try:
             libraries = libraries_of(plugin)
         except UserError as error:
-            return self.failures.append(str(error))
+            self.failures.append(str(error))
+            return
         for library in libraries:
             name = library.library or library.wheel
             try:
@@ -1791,6 +1797,11 @@ def prune(request: Request, versions: Mapping[str, object]) -> None:
 # --- New shapes ---
 
 
+class Hashed(NamedTuple):
+    stamp: tuple[int, ...]  # of the file, when its digest was taken
+    digest: str
+
+
 class ShapeStore:
     """The programs that the provider loads and writes during run(), in an entry with open dimensions.
 
@@ -1800,7 +1811,7 @@ class ShapeStore:
     def __init__(self, entry: Path, manifest: Manifest, request: Request, size: int, writable: bool) -> None:
         self.entry, self.manifest, self.request, self.size, self.writable = entry, manifest, request, size, writable
         self.record = self.read_record()
-        self.digests: dict[str, tuple[tuple[int, ...], str]] = {}  # program -> its stamp when it was hashed, digest
+        self.hashed: dict[str, Hashed] = {}  # by program
         self.whole_graph = False  # with nodes on the CPU, the data can decide which program a run loads
         self.warned, self.last_change = False, 0
         if not (entry / RECORD).exists():  # release 1.0 kept no record
@@ -1834,9 +1845,11 @@ class ShapeStore:
 
     def digest(self, name: str) -> str | None:
         now = stamp(self.entry / name)
-        if now and now != self.digests.get(name, [None])[0]:
-            self.digests[name] = now, digest(self.entry / name)
-        return self.digests[name][1] if now else None
+        if not now:
+            return None
+        if name not in self.hashed or self.hashed[name].stamp != now:
+            self.hashed[name] = Hashed(now, digest(self.entry / name))
+        return self.hashed[name].digest
 
     def checked_programs(self, shape: str) -> list[str] | None:
         """The programs that this shape may load, if it is stored and they are all intact."""
@@ -1870,7 +1883,7 @@ class ShapeStore:
             return self.run_new(shape, call)
         result = call()
         for name in names:
-            if stamp(self.entry / name) != self.digests[name][0]:
+            if stamp(self.entry / name) != self.hashed[name].stamp:
                 self.accept_recompile(name)
         return result
 
@@ -1929,8 +1942,9 @@ class ShapeStore:
         self.request.log(logging.INFO, f"miss: {REFUSED}")
         with self.lock():
             self.record = self.read_record()
-            alone = self.record.programs.get(name) == self.digests[name][1]  # or two may have written it at once
-            self.record.programs[name] = (alone and self.digest(name)) or "written twice"
+            alone = self.record.programs.get(name) == self.hashed[name].digest  # or two may have written it at once
+            trusted = self.digest(name) if alone else None
+            self.record.programs[name] = trusted or "written twice"  # no digest equals that, so repair() removes it
             self.save()
 
 
@@ -2267,7 +2281,8 @@ class Attempt:
 
     def copy_of(self, entry: Path) -> Path:
         """Another user's entry cannot take our new shapes, but a copy of it can, if the cache is writable."""
-        files, copy = our_files(entry), entry.with_name(entry.name[:-8] + os.urandom(4).hex())
+        owner_and_key = entry.name.rpartition("-")[0]
+        files, copy = our_files(entry), entry.with_name(f"{owner_and_key}-{os.urandom(4).hex()}")
         require_room(entry.parent, sum(size for size, _ in files.values()))
         copy_files([*(files.keys() - {MANIFEST, ENTRY_LOCK}), MANIFEST], entry, copy)  # half a copy is a dead entry
         return copy
@@ -2540,7 +2555,8 @@ def download(url: str, target: Path, size: int, sha256: str, pauses: tuple[float
                 checksum = hashlib.sha256()
                 for chunk in response.iter_content(2**20):
                     checksum.update(chunk)
-                    done = file.tell() + file.write(chunk)
+                    file.write(chunk)
+                    done = file.tell()
                     if done > size:
                         break
                     show_status(f"[{'#' * (40 * done // size):40}] {done / 1e6:.0f} of {size / 1e6:.0f} MB")
@@ -2850,8 +2866,10 @@ def try_run(session: Session, feed: Arrays) -> Arrays | None:
 
 
 def same_bits(a: Array, b: Array) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype) or a.dtype.kind in "OUS":
-        return a.dtype.kind == b.dtype.kind in "OUS" and np.array_equal(a, b)
+    if a.dtype.kind in "OUS":  # text
+        return a.dtype.kind == b.dtype.kind and np.array_equal(a, b)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
     return xxhash.xxh3_128_digest(a.ravel().view("u1").data) == xxhash.xxh3_128_digest(b.ravel().view("u1").data)
 
 
@@ -3071,8 +3089,10 @@ def compare(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Match:
         matches = [compare_arrays(name, array, actual[name], tolerance) for name, array in expected.items()]
     if not any(array.size for array in expected.values()):
         matches.append(Match("inconclusive", None, "every output is empty. Give real data with --inputs"))
-    kinds = {(a.dtype.kind in "iub", match.verdict) for a, match in zip(expected.values(), matches, strict=False)}
-    if {(True, "different"), (False, "close")} <= kinds and (False, "different") not in kinds:
+    outputs = list(zip(expected.values(), matches, strict=False))
+    integers = {match.verdict for array, match in outputs if array.dtype.kind in "iub"}
+    others = {match.verdict for array, match in outputs if array.dtype.kind not in "iub"}
+    if "different" in integers and "close" in others and "different" not in others:
         why = f"{worst(matches).why}, but the floats are close, and other kernels can tip a tie. Allow it with --atol"
         return Match("inconclusive", worst(matches).max_abs_diff, why)
     return worst(matches)
@@ -3191,8 +3211,9 @@ def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:
         values = np.array([run.ravel()[:size][:: size // 2**20 + 1].real for run in runs], np.float64)
         values = values[:, np.isfinite(values).all(axis=0)]
         noise = KERNEL_NOISE[precision(tolerance, *runs)] if runs[0].dtype.kind in "fc" else 0
-        ordinary = abs(values[values > -9000])  # not a mask's
-        moved = values[:, (np.diff(np.sort(values, axis=0), axis=0) > noise * ordinary.max(initial=0)).all(axis=0)]
+        ordinary = abs(values[values > -9000])  # masks use -10000 or less
+        steps = np.diff(np.sort(values, axis=0), axis=0)  # between the runs, for each value
+        moved = values[:, (steps > noise * ordinary.max(initial=0)).all(axis=0)]
     return bool((moved != np.round(moved)).any()) or len(np.unique(moved)) >= 64
 
 
@@ -3767,7 +3788,8 @@ def number(kind: Callable[[str], float], least: float, text: str) -> float:
     with suppress(ValueError):
         if least <= kind(text) < math.inf:
             return kind(text)
-    raise argparse.ArgumentTypeError(f"'{text}' must be a {'whole ' * (kind is int)}number, {least:g} or more")
+    wanted = "a whole number" if kind is int else "a number"
+    raise argparse.ArgumentTypeError(f"'{text}' must be {wanted}, {least:g} or more")
 
 
 def word(text: str) -> str:
