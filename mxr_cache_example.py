@@ -960,7 +960,7 @@ AMD_WHEELS = {"onnxruntime_ep_amdgpu": AMDGPU_EP, "onnxruntime_ep_migraphx": MIG
 PROVIDERS = ("auto", "amdgpu", "migraphx", "directml", "cpu")
 LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 TRY_DIRECTML = "For DirectML, install onnxruntime-directml in place of onnxruntime, and pass --provider directml"
-TRIAL_SECONDS = 60  # a healthy GPU takes one or two
+TRIAL_SECONDS = 60  # a Radeon user's log shows such a trial taking 1.2 s
 
 # Settings of every provider generation that say where, or whether, programs are stored.
 CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
@@ -2918,10 +2918,10 @@ def time_runs(session: Session, feed: Arrays, values: list[Any], runs: int) -> t
 # 9. Verdicts: pure functions of what was measured
 # ==================================================================================================
 
-# By the bytes of a floating-point number. Other kernels were seen up to 1.1e-6 apart in fp32 and 1.5e-3 in fp16, and
-# a slight retraining 1.2e-3 and 1.6e-2.
+# By the bytes of a floating-point number. With PyTorch on an NVIDIA GPU, not MIGraphX, other kernels were up to 1.1e-6
+# apart in fp32 and 1.5e-3 in fp16, and a slight retraining 1.2e-3 and 1.6e-2.
 KERNEL_NOISE = {2: 5e-3, 4: 1e-4, 8: 1e-9}
-DEVICE_NOISE = {2: 5e-2, 4: 1e-2, 8: 1e-2}  # a healthy Radeon was up to 4.4e-3 from the CPU in fp32
+DEVICE_NOISE = {2: 5e-2, 4: 1e-2, 8: 1e-2}  # a user reports a healthy Radeon 4.4e-3 from the CPU in fp32
 DEFAULT_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # beside a given --atol
 WORST_LAST = ("identical", "close", "inconclusive", "different")
 RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
