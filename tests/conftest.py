@@ -6,16 +6,19 @@ from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import onnxruntime as ort
 import pytest
 from support import harness, models
+from support.server import serving
 
-import mxr_cache_example as script
+from mxr_cache.discovery import plugin_at
+from mxr_cache.environment import CACHE_VARIABLE, PROGRAM_VARIABLE, variables
 
 REAL_AMD = os.environ.get("MXR_TEST_EP_LIBRARY") and Path(os.environ["MXR_TEST_EP_LIBRARY"]).absolute()
 
 
 def pytest_report_header():
-    return f"onnxruntime {script.ort.__version__}; tests marked amd run on {REAL_AMD or 'the stand-in'}"
+    return f"onnxruntime {ort.__version__}; tests marked amd run on {REAL_AMD or 'the stand-in'}"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,7 +32,7 @@ def pytest_collection_modifyitems(items):
 def own_folder(tmp_path, monkeypatch):
     """Each test has a working directory of its own, and none of the developer's MIGraphX settings."""
     monkeypatch.chdir(tmp_path)
-    for name in script.variables(script.CACHE_VARIABLE) | script.variables(script.PROGRAM_VARIABLE):
+    for name in variables(CACHE_VARIABLE) | variables(PROGRAM_VARIABLE):
         if name.startswith("ORT_"):
             monkeypatch.delenv(name)
 
@@ -45,6 +48,13 @@ def cache(tmp_path):
 
 
 @pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
 def standin(tmp_path):
     """Always the stand-in: for faults, and for counting compiles."""
     return harness.standin(tmp_path / "plugin")
@@ -56,7 +66,7 @@ def amd(standin):
     return (
         standin
         if not REAL_AMD
-        else harness.Backend("amd", script.plugin_at(REAL_AMD).library, env={"STANDIN_LOG": standin.env["STANDIN_LOG"]})
+        else harness.Backend("amd", plugin_at(REAL_AMD).library, env={"STANDIN_LOG": standin.env["STANDIN_LOG"]})
     )
 
 

@@ -10,5 +10,5 @@ from support.harness import SCRIPT, environment, standin
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         backend = standin(Path(folder))
-        command = [sys.executable, SCRIPT, *backend.flags, *sys.argv[1:]]
+        command = [sys.executable, SCRIPT, "--ep-library", backend.library, *sys.argv[1:]]
         sys.exit(subprocess.run(command, env=environment(backend.env)).returncode)

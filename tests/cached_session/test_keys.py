@@ -15,6 +15,10 @@ from support.harness import CPU, ODD, ROOT, app, contents, entries, finish, make
 from support.models import FLOAT, expected, node, tensor
 
 import mxr_cache_example as script
+from mxr_cache.cache import keys
+from mxr_cache.cache.attempt import open_in
+from mxr_cache.files import digest
+from mxr_cache.providers import AMDGPU_EP, Provider, Setup
 
 
 @pytest.mark.windows
@@ -119,7 +123,7 @@ def test_the_surroundings_count(standin, model, cache, change, part):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "value"), [(script, "FORMAT", 2), (onnxruntime, "__version__", "9"), (script, "processor", str)]
+    ("owner", "name", "value"), [(keys, "FORMAT", 2), (onnxruntime, "__version__", "9"), (keys, "processor", str)]
 )
 def test_versions_and_the_processor_count(model, cache, monkeypatch, owner, name, value):
     script.cached_session(model, cache, provider="cpu")
@@ -212,11 +216,11 @@ def test_dot_dot_after_a_link_means_what_it_means_to_the_system(cache, tmp_path)
 
 
 def test_a_relative_calibration_table_reaches_the_provider_as_an_absolute_one(model, tmp_path, monkeypatch):
-    name, setup = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME", script.Setup(script.Provider(script.AMDGPU_EP), {})
+    name, setup = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME", Setup(Provider(AMDGPU_EP), {})
     (tmp_path / "table").touch()
     monkeypatch.setenv(name, "table")
     monkeypatch.setattr(script, "start_session", lambda *_: os.environ[name])
-    assert (script.open_in(None, None, setup, model, {}), os.environ[name]) == (str(tmp_path / "table"), "table")
+    assert (open_in(None, None, setup, model, {}), os.environ[name]) == (str(tmp_path / "table"), "table")
 
 
 def test_a_thread_that_outlives_the_main_one_is_cached_too(cache, tmp_path):
@@ -265,7 +269,7 @@ def test_checksums_stream_and_cover_every_part_of_a_file(tmp_path):
             out.seek(position)
             out.write(b"\1")
         tracemalloc.start()
-        digests.add(script.digest(file))
+        digests.add(digest(file))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < size / 20

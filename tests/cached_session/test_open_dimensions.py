@@ -23,7 +23,7 @@ from support.harness import (
 from support.models import expected
 from support.plain import binding_works
 
-import mxr_cache_example as script
+from mxr_cache.cache.entries import RECORD
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_an_old_version_that_still_runs_removes_nothing_of_the_new_one(amd, mode
 def test_a_damaged_record_vouches_for_no_program(amd, model, cache):
     app(amd, model, cache)
     flip_a_weight(next(iter(programs(cache))), models.weights(0))
-    (entries(cache)[0] / script.RECORD).write_text("[")
+    (entries(cache)[0] / RECORD).write_text("[")
     assert app(amd, model, cache)["y"] == [expected(0)]
 
 

@@ -8,7 +8,7 @@ from support import models
 from support.harness import CPU, answer, app, contents, entries, finish, lingering, said, start_app
 from support.models import expected
 
-import mxr_cache_example as script
+from mxr_cache.cache.sweep import KEEP_SETUPS
 
 
 @pytest.mark.windows
@@ -92,12 +92,12 @@ def test_c6_ten_setups_in_turn_are_hits(cache, tmp_path):
 
 def test_c6_setups_are_bounded_and_those_dated_in_the_future_go_first(cache, tmp_path):
     model = models.dense(tmp_path / "model.onnx", batch="N")
-    app(CPU, model, cache, scenario="variants", changes=[{"dims": {"N": 3 + n}} for n in range(script.KEEP_SETUPS)])
+    app(CPU, model, cache, scenario="variants", changes=[{"dims": {"N": 3 + n}} for n in range(KEEP_SETUPS)])
     for entry in entries(cache):
         os.utime(entry, (time.time() + 365 * 86400,) * 2)
     seen = app(CPU, model, cache, scenario="variants", changes=[{"dims": {"N": 1}}, {"dims": {"N": 2}}] * 2)
     assert seen["outcomes"] == ["miss", "miss", "hit", "hit"] and said(seen, "WARNING Over 64 setups")
-    assert len(entries(cache)) == script.KEEP_SETUPS
+    assert len(entries(cache)) == KEEP_SETUPS
 
 
 def test_c7_max_bytes_bounds_all_models_and_the_least_recently_used_go_first(cache, tmp_path):

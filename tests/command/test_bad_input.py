@@ -6,6 +6,7 @@ import zipfile
 from dataclasses import replace
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 from support import models
@@ -13,6 +14,8 @@ from support.harness import CPU, check, obey_permissions, posix
 from support.models import FLOAT, node, tensor
 
 import mxr_cache_example as script
+from mxr_cache.inputs import convert
+from mxr_cache.model import Input
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_a_provider_that_is_not_there(refused, standin, built_in, model):
     refused("no device 1", model, "--device=1", backend=CPU)
     refused("Invalid device ID", model, "--device=1", backend=built_in)
     refused("cannot load", model, "--check-cache=.", backend=CPU)
-    if "MIGraphXExecutionProvider" not in script.ort.get_available_providers():
+    if "MIGraphXExecutionProvider" not in ort.get_available_providers():
         refused("install onnxruntime-migraphx", model, backend=replace(CPU, provider="migraphx"))
 
 
@@ -185,7 +188,7 @@ def test_a_header_that_promises_more_than_the_file_holds(refused, tmp_path, rows
 @pytest.mark.parametrize("values", [[1.5], [2**40], [np.nan]])
 def test_values_that_an_integer_input_would_lose(values):
     with pytest.raises(script.UserError, match="do not fit int32"):
-        script.convert(script.Input("ids", "i4", (1,), 0), np.array(values))
+        convert(Input("ids", "i4", (1,), 0), np.array(values))
 
 
 def test_nothing_to_run_is_exit_2(model):

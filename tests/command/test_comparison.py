@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from support.harness import ROOT
 
-import mxr_cache_example as script
+from mxr_cache.compare import Tolerance
+from mxr_cache.compare import compare as compare_outputs
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 NUMBERS = st.sampled_from(["f2", "f4", "f8", "c8", "i1", "i8", "u1", "u8", "?"])
@@ -17,7 +18,7 @@ ARRAYS = npst.arrays(NUMBERS, npst.array_shapes(min_dims=0, max_dims=3, max_side
 
 
 def compare(a, b, **tolerance):
-    return script.compare({"y": np.asarray(a)}, {"y": np.asarray(b)}, script.Tolerance(**tolerance))
+    return compare_outputs({"y": np.asarray(a)}, {"y": np.asarray(b)}, Tolerance(**tolerance))
 
 
 @seeded
@@ -78,8 +79,8 @@ def test_rtol_does_not_loosen_integers():
 
 def test_every_output_counts_each_by_its_own_magnitude():
     fresh = {"big": np.float32([1e6]), "tiny": np.float32([1e-9])}
-    assert script.compare(fresh, fresh | {"tiny": np.float32([2e-9])}, script.Tolerance()).verdict == "different"
-    assert script.compare(fresh, {"big": fresh["big"]}, script.Tolerance()).verdict == "different"
+    assert compare_outputs(fresh, fresh | {"tiny": np.float32([2e-9])}, Tolerance()).verdict == "different"
+    assert compare_outputs(fresh, {"big": fresh["big"]}, Tolerance()).verdict == "different"
 
 
 def noisy(values, distance, seed=1):
@@ -136,7 +137,7 @@ def test_a_class_number_that_other_kernels_may_have_tipped_is_neither_right_nor_
     fresh = {"logits": np.float32([1, 1]), "label": np.array([0])}
     for second, verdict in ((1.0000002, "inconclusive"), (1, "different"), (2, "different")):
         other = {"logits": np.float32([1, second]), "label": np.array([1])}
-        assert script.compare(fresh, other, script.Tolerance()).verdict == verdict
+        assert compare_outputs(fresh, other, Tolerance()).verdict == verdict
 
 
 def test_a_given_tolerance_holds_for_each_value_by_itself():

@@ -5,12 +5,13 @@ import signal
 import sys
 from contextlib import suppress
 
+import onnxruntime as ort
 import psutil
 import pytest
 from support import models
 from support.harness import CPU, ODD, SCRIPT, check, finish, posix, spawn, start_script, text, wait_for
 
-import mxr_cache_example as script
+from mxr_cache.children import Children
 
 WINDOWS = os.name == "nt"
 TWO_MODES = ["--mode", "cache_dir", "--mode", "env_var"]
@@ -101,7 +102,7 @@ def test_names_reach_any_console_escaped(tmp_path, encoding):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_elapsed_time_shows_on_a_terminal_only(capsys, monkeypatch, tmp_path, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    children = script.Children(tmp_path, dict(os.environ))
+    children = Children(tmp_path, dict(os.environ))
     first, second = (children.call(os.getpid, "work") for _ in range(2))
     assert len({first, second, os.getpid()}) == 3
     assert ("\rwork: " in capsys.readouterr().err) == terminal
@@ -123,7 +124,7 @@ def test_m4_a_crash_still_reports_what_was_known(standin, tmp_path, event, step)
     model = models.dense(tmp_path / "model.onnx", ops=["Relu", "Neg"])
     crashing = standin.with_env(STANDIN_FAULT=f"crash:{event}", STANDIN_UNSUPPORTED="Neg")
     result = check(crashing, model)
-    report, facts = result.json, [str(standin.library), "STAND-IN", script.ort.__version__, "x [1, 32]", step]
+    report, facts = result.json, [str(standin.library), "STAND-IN", ort.__version__, "x [1, 32]", step]
     assert result.code == 2 and [fact for fact in facts if fact not in result.err] == []
     assert (report["schema"], report["modes"], report["step"]) == (1, [], f"the fresh compile, {step}")
     assert report["provider"]["library"] == str(standin.library) and step in report["error"]

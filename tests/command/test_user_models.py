@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 from support import models
 from support.harness import CPU, SCRIPT, app, check, finish, posix, spawn, text
 from support.models import FLOAT, node, tensor
 
-import mxr_cache_example as script
+from mxr_cache.inputs import convert, make_inputs
+from mxr_cache.model import DTYPES, Input, read_model
 
-TYPES = [number for number in script.DTYPES if number not in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)]
+TYPES = [number for number in DTYPES if number not in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)]
 
 
 def passes(model, *flags, backend=CPU, mode="optimized_model"):
@@ -23,7 +25,7 @@ def passes(model, *flags, backend=CPU, mode="optimized_model"):
 
 
 def feed_for(model, npz=None, **dims):
-    return script.make_inputs(script.read_model(model), dims, npz)[0]
+    return make_inputs(read_model(model), dims, npz)[0]
 
 
 @pytest.mark.version
@@ -36,7 +38,7 @@ def test_every_type_as_a_tensor_and_as_a_scalar_under_any_name(tmp_path):
 
 
 def test_the_type_table_agrees_with_onnx():
-    for number, dtype in script.DTYPES.items():
+    for number, dtype in DTYPES.items():
         assert np.dtype(dtype) == helper.tensor_dtype_to_np_dtype(number) or number == TensorProto.STRING
 
 
@@ -100,7 +102,7 @@ def test_a_model_and_its_data_as_links_into_a_download_cache(tmp_path):
     (tmp_path / "snapshot").mkdir()
     for name in ("model.onnx", "weights.bin"):
         (tmp_path / "snapshot" / name).symlink_to(model.with_name(name))
-    assert script.read_model(tmp_path / "snapshot" / "model.onnx").data == ("weights.bin",)
+    assert read_model(tmp_path / "snapshot" / "model.onnx").data == ("weights.bin",)
 
 
 @pytest.mark.slow
@@ -165,7 +167,7 @@ def test_a_shape_that_depends_on_the_data_rules_out_epcontext(amd, tmp_path, mod
 
 
 def test_text_inputs(tmp_path):
-    assert script.convert(script.Input("x", "U", (1,), 0), np.array(["é".encode()])).tolist() == ["é"]
+    assert convert(Input("x", "U", (1,), 0), np.array(["é".encode()])).tolist() == ["é"]
     np.savez("in.npz", x=np.array([["é", "two words"]]))
     assert not passes(models.unary(tmp_path / "model.onnx", "Identity", [1, 2], TensorProto.STRING), "--inputs=in.npz")[
         "notes"
@@ -203,7 +205,7 @@ def test_i3_big_endian_text(tmp_path):
     np.savez("in.npz", x=np.array([["é", "two words"]], ">U9"))
     model = models.unary(tmp_path / "model.onnx", "Identity", [1, 2], TensorProto.STRING)
     passes(model, "--inputs=in.npz")
-    session = script.ort.InferenceSession(model)
+    session = ort.InferenceSession(model)
     assert session.run(None, feed_for(model, tmp_path / "in.npz"))[0].tolist() == [["é", "two words"]]
 
 
@@ -245,7 +247,7 @@ def test_m8_branches_with_external_weights_run_or_name_the_version(tmp_path):
     row = check(
         CPU, models.save(tmp_path / "m.onnx", nodes, inputs, [tensor("y", FLOAT, None)]), "--mode=optimized_model"
     ).row
-    if int(script.ort.__version__.split(".")[1]) >= 31:
+    if int(ort.__version__.split(".")[1]) >= 31:
         assert row["status"] == "ok"
     else:
         assert "Update to onnxruntime 1.31" in row["reason"]

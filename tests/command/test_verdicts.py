@@ -6,14 +6,18 @@ from support import models
 from support.harness import CPU, check, text
 from support.models import FLOAT, node, tensor
 
-import mxr_cache_example as script
+from mxr_cache.check.measure import Start
+from mxr_cache.check.verdicts import Trial, judge_load
+from mxr_cache.children import Failure
+from mxr_cache.recipes import MODES
+from mxr_cache.sessions import Placement
 
 FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 
 
 def started(*operators, on_cpu=(), hit=None):
     outputs = {"y": np.ones(2)}
-    return script.Start(1.0, 1.0, script.Placement(operators, on_cpu, 1), outputs, outputs, hit=hit)
+    return Start(1.0, 1.0, Placement(operators, on_cpu, 1), outputs, outputs, hit=hit)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_nan(tmp_path, ops, status):
         ("cache_dir", started("Conv"), {}, False),
         ("cache_dir", started("Conv", hit=True), FILES, True),
         ("cache_dir", started("Conv", hit=False), FILES, False),
-        ("cache_dir", script.Failure("killed", died=True), FILES, None),
+        ("cache_dir", Failure("killed", died=True), FILES, None),
         ("epcontext", started("EPContext"), FILES, True),
         ("epcontext", started("EPContext", "Conv"), FILES, False),
         ("epcontext", started("EPContext"), FILES | {"a.mxr": (10, 2)}, False),
@@ -101,8 +105,8 @@ def test_nan(tmp_path, ops, status):
     ],
 )
 def test_each_piece_of_evidence_is_needed(mode, warm, after, loaded):
-    trial = script.Trial(started("Conv"), warm, FILES, after)
-    assert script.judge_load(script.MODES[mode], trial, on_cpu=False)[0] is loaded
+    trial = Trial(started("Conv"), warm, FILES, after)
+    assert judge_load(MODES[mode], trial, on_cpu=False)[0] is loaded
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The lone file. `.ci/packaging` installs the wheel and the repository."""
+"""The lists of requirements. `.ci/packaging` installs the wheel and the repository."""
 
 import re
 import shutil
@@ -8,7 +8,9 @@ from support.harness import CPU, ROOT, SCRIPT, finish, spawn
 
 import mxr_cache_example as script
 
-REQUIREMENTS = [line.partition("  #")[0] for line in (ROOT / "requirements.txt").read_text().splitlines()]
+REQUIREMENTS = [
+    line.partition("  #")[0] for line in (ROOT / "requirements.txt").read_text().splitlines() if line[0] != "#"
+]
 
 
 def test_the_inline_metadata_agrees_with_the_project():
@@ -19,7 +21,9 @@ def test_the_inline_metadata_agrees_with_the_project():
 
 
 def test_the_readme_installs_every_other_requirement():
-    listed = re.search(r"pip install (.*); python -m pip install --no-deps", (ROOT / "README.md").read_text("utf-8"))
+    listed = re.search(
+        r"pip install (.*); python -m pip install --no-deps", (ROOT / "mxr_cache" / "README.md").read_text("utf-8")
+    )
     assert {re.match(r"\w+", line)[0] for line in REQUIREMENTS} == {
         *re.findall(r'(?:^| )"?(\w+)', listed[1]),
         "onnxruntime",
@@ -27,10 +31,11 @@ def test_the_readme_installs_every_other_requirement():
     }
 
 
-def test_the_file_works_alone_under_any_name(model):
-    shutil.copy(SCRIPT, "my copy.py")
-    assert finish(spawn(CPU, "my copy.py", "--model", model, *CPU.flags)).code == 0
-    assert finish(spawn(CPU, "my copy.py", "--version")).out.split() == ["mxr-cache-example", script.__version__]
+def test_the_script_and_the_package_work_when_copied(model):
+    shutil.copy(SCRIPT, ".")
+    shutil.copytree(ROOT / "mxr_cache", "mxr_cache")
+    assert finish(spawn(CPU, SCRIPT.name, "--model", model, *CPU.flags)).code == 0
+    assert finish(spawn(CPU, SCRIPT.name, "--version")).out.split() == ["mxr-cache-example", script.__version__]
 
 
 def test_a_missing_package_is_named(model):

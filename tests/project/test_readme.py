@@ -11,7 +11,13 @@ from support import models
 from support.harness import CPU, LESSON, ODD, ROOT, check, finish, make_read_only, posix, programs, spawn, text
 from support.hub import fetch
 
-import mxr_cache_example as script
+from mxr_cache.cache.request import HARMLESS_SETTINGS
+from mxr_cache.cache.sweep import KEEP_SETUPS, KEEP_SUPERSEDED
+from mxr_cache.discovery import find_plugins
+from mxr_cache.inputs import INPUT_LIMIT
+from mxr_cache.providers import Wish
+from mxr_cache.recipes import MODES
+from mxr_cache.trial import TRIAL_SECONDS
 
 README = (ROOT / "README.md").read_text("utf-8")
 *TUTORIAL, PROOF, STALE, CURE, APPLICATION = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
@@ -109,7 +115,7 @@ def test_the_application_falls_back_to_the_cpu(run, standin, amd):
 
 def test_the_line_for_ci_fails_without_the_gpu(model):
     flags = re.search(r"python mxr_cache_example.py --model model.onnx (--provider[^>`\n]*)", README)[1].split()
-    if script.find_plugins(script.Wish())[0]:
+    if find_plugins(Wish())[0]:
         pytest.skip("this machine has AMD's plugin")
     result = text(CPU, model, *flags)
     assert result.code == 2 and "not available" in result.json["error"]
@@ -126,13 +132,13 @@ def test_every_mode_and_json_key_is_documented(model):
     keys = [key for part in [*parts, report["fresh"]["benchmark"], check(CPU, "nowhere").json] for key in part]
     section = README.partition("### JSON")[2].partition("###")[0]
     assert [key for key in keys if f"`{key}`" not in section] == []
-    assert [mode for mode in [*script.MODES, "safe"] if f"\n| `{mode}` |" not in README] == []
+    assert [mode for mode in [*MODES, "safe"] if f"\n| `{mode}` |" not in README] == []
 
 
 def test_the_stated_limits_are_the_scripts():
-    assert f"{script.KEEP_SETUPS} most recently used setups and {script.KEEP_SUPERSEDED} of earlier versions" in README
-    assert f"limited to {script.INPUT_LIMIT // 2**30} GiB" in README and f"{script.TRIAL_SECONDS} s" in README
-    assert [name for name in script.HARMLESS_SETTINGS if f"`{name}`" not in README] == []
+    assert f"{KEEP_SETUPS} most recently used setups and {KEEP_SUPERSEDED} of earlier versions" in README
+    assert f"limited to {INPUT_LIMIT // 2**30} GiB" in README and f"{TRIAL_SECONDS} s" in README
+    assert [name for name in HARMLESS_SETTINGS if f"`{name}`" not in README] == []
 
 
 def test_the_stand_in_command(model):

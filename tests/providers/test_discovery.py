@@ -1,5 +1,6 @@
 """Finding the provider. The Windows ML package itself is in test_windows.py."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,11 @@ from support.harness import ODD, check
 from support.packages import FAMILIES, FOLDERS, as_powershell_prints
 
 import mxr_cache_example as script
+from mxr_cache import discovery, search
+from mxr_cache.discovery import ask_powershell, find_plugins, plugin_at, ready_package
+from mxr_cache.gpus import list_gpus
+from mxr_cache.providers import AMDGPU_EP, CPU, MIGRAPHX_EP, Provider, Wish
+from mxr_cache.search import Search
 
 
 @pytest.fixture
@@ -23,10 +29,11 @@ def powershell(monkeypatch):
     """Pretend to be on Windows, where PowerShell gives this answer."""
 
     def answers(stdout):
-        monkeypatch.setattr(script, "sys", SimpleNamespace(platform="win32"))
-        monkeypatch.setattr(script, "AMD_WHEELS", {})
-        monkeypatch.setattr(script, "find_packages", list)
-        monkeypatch.setattr(script.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=stdout))
+        for module in (discovery, search):
+            monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
+        monkeypatch.setattr(discovery, "AMD_WHEELS", {})
+        monkeypatch.setattr(discovery, "find_packages", list)
+        monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=stdout))
 
     return answers
 
@@ -34,13 +41,13 @@ def powershell(monkeypatch):
 @pytest.mark.parametrize("versions", [[], ["1.8.65.0"], ["2.0.3.0", "1.8.65.0", "1.8.9.0"]])
 def test_none_one_or_several_packages(powershell, versions):
     powershell(as_powershell_prints({version: FOLDERS[version] for version in FOLDERS if version in versions}))
-    assert script.ask_powershell() == [Path(FOLDERS[version]) for version in versions]
+    assert ask_powershell() == [Path(FOLDERS[version]) for version in versions]
 
 
 @pytest.mark.parametrize("garbage", [b"Get-AppxPackage : denied", b"\xff\xfe{\0", b"[1]", b'{"Version": 5}', b"null"])
 def test_garbage_is_named_as_the_reason(powershell, garbage):
     powershell(garbage)
-    assert "PowerShell did not list the packages" in script.find_plugins(script.Wish())[1][0]
+    assert "PowerShell did not list the packages" in find_plugins(Wish())[1][0]
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -49,15 +56,15 @@ def test_packages_come_newest_first(versions):
     names = {version: ".".join(map(str, version)) for version in versions}
     answer = SimpleNamespace(stdout=as_powershell_prints({name: f"at {name}" for name in names.values()}))
     with mock.patch.object(subprocess, "run", return_value=answer):
-        assert script.ask_powershell() == [Path(f"at {names[v]}") for v in sorted(versions, reverse=True)]
+        assert ask_powershell() == [Path(f"at {names[v]}") for v in sorted(versions, reverse=True)]
 
 
 def test_machine_g_has_no_package_so_auto_takes_the_cpu_and_names_directml(powershell):
     powershell(b"")
-    found = script.Search(script.Wish()).choose(script.list_gpus, print)
-    assert found.traits == script.CPU and "--provider directml" in found.fallback_reason
+    found = Search(Wish()).choose(list_gpus, print)
+    assert found.traits == CPU and "--provider directml" in found.fallback_reason
     with pytest.raises(script.UserError, match="pass --provider amdgpu"):
-        script.Search(script.Wish("migraphx")).choose(script.list_gpus, print)
+        Search(Wish("migraphx")).choose(list_gpus, print)
 
 
 def test_the_next_package_is_tried_and_a_broken_one_is_never_passed_for_the_cpu(powershell, tmp_path):
@@ -70,13 +77,13 @@ def test_the_next_package_is_tried_and_a_broken_one_is_never_passed_for_the_cpu(
         return [replace(provider, device="a GPU")]
 
     powershell(as_powershell_prints({"1.8.57.0": old.parent, "1.8.100.0": new.parent}))
-    found = script.Search(script.Wish()).choose(lister, print)
-    assert (found.library, found.traits) == (working, script.MIGRAPHX_EP) and str(broken) in found.passed_over[0]
+    found = Search(Wish()).choose(lister, print)
+    assert (found.library, found.traits) == (working, MIGRAPHX_EP) and str(broken) in found.passed_over[0]
     powershell(as_powershell_prints({"1.8.100.0": new.parent}))
     with pytest.raises(script.UserError, match=r"installed but cannot be used.*it crashed.*Update onnxruntime"):
-        script.Search(script.Wish()).choose(lister, print)
+        Search(Wish()).choose(lister, print)
     with pytest.raises(script.UserError, match=r"lists no device.*driver"):
-        script.Search(script.Wish()).choose(lambda _: [], print)
+        Search(Wish()).choose(lambda _: [], print)
 
 
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell 7 is not on the PATH")
@@ -90,18 +97,18 @@ def test_the_query_in_a_real_powershell(monkeypatch):
     cmdlet, run = f"function Get-AppxPackage($Name) {{ @({table}) | Where-Object Name -like $Name }}; ", subprocess.run
     monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")
     monkeypatch.setattr(subprocess, "run", lambda words, **how: run(["pwsh", *words[1:-1], cmdlet + words[-1]], **how))
-    assert script.ask_powershell() == [Path(ODD + version) for version in ("2.0.3.0", "1.8.65.0", "1.8.9.0")]
+    assert ask_powershell() == [Path(ODD + version) for version in ("2.0.3.0", "1.8.65.0", "1.8.9.0")]
 
 
 @pytest.fixture
 def wheel(standin, tmp_path):
     """A back end on which Python finds a module named like AMD's wheel."""
-    if script.find_plugins(script.Wish())[0]:
+    if find_plugins(Wish())[0]:
         pytest.skip("this machine has AMD's plugin")
 
     def install(source):
         (tmp_path / "onnxruntime_ep_amdgpu.py").write_text(source, "utf-8")
-        path = script.os.pathsep.join([standin.env["PYTHONPATH"], str(tmp_path)])
+        path = os.pathsep.join([standin.env["PYTHONPATH"], str(tmp_path)])
         return replace(standin, library=None).with_env(PYTHONPATH=path)
 
     return install
@@ -128,9 +135,9 @@ def test_a_wheel_that_will_not_load_is_an_error(wheel, model, source):
 
 def test_ep_library_takes_a_folder_and_prefers_the_umbrella(tmp_path):
     direct = harness.standin(tmp_path / "ExecutionProvider", "migraphx-ep").library
-    assert script.plugin_at(tmp_path).library == direct
+    assert plugin_at(tmp_path).library == direct
     umbrella = harness.standin(direct.parent).library
-    assert script.plugin_at(direct.parent) == script.Provider(script.AMDGPU_EP, umbrella)
+    assert plugin_at(direct.parent) == Provider(AMDGPU_EP, umbrella)
 
 
 @pytest.mark.parametrize("name", ["AMDGPUExecutionProvider", "MIGraphXExecutionProvider", None])
@@ -148,8 +155,8 @@ def test_the_catalog_readies_amds_provider_alone_and_downloads_only_if_asked(
     windowsml = SimpleNamespace(EpCatalog=lambda: catalog, EpReadyState=SimpleNamespace(NotPresent=2))
     monkeypatch.setitem(sys.modules, "windowsml", windowsml)
     if name:
-        script.ready_package(download)
+        ready_package(download)
     else:
         with pytest.raises(script.UserError, match=r"offers no AMD GPU provider.*780M.*DirectML"):
-            script.ready_package(download)
+            ready_package(download)
     assert readied == ([name] if name and readies else [])

@@ -8,6 +8,8 @@ from support import harness, models
 from support.harness import CPU, ODD, ROOT, app, check, entries, finish, released, said, spawn, start_script
 
 import mxr_cache_example as script
+from mxr_cache.cache.attempt import Uncacheable, provider_path
+from mxr_cache.providers import AMDGPU_EP
 
 pytestmark = [pytest.mark.windows, pytest.mark.skipif(os.name != "nt", reason="needs Windows Python")]
 WINDOWSML = """
@@ -122,7 +124,7 @@ def test_a_damaged_entry_that_a_session_has_open_is_passed_over(model, cache):
 def test_without_short_names_a_relative_path_serves(monkeypatch, tmp_path):
     (tmp_path / ODD).mkdir()
     monkeypatch.setattr(script, "short_path", str)
-    with pytest.raises(script.Uncacheable, match="ASCII path"):
-        script.provider_path(tmp_path / ODD / "entry", script.AMDGPU_EP)
+    with pytest.raises(Uncacheable, match="ASCII path"):
+        provider_path(tmp_path / ODD / "entry", AMDGPU_EP)
     monkeypatch.chdir(tmp_path / ODD)
-    assert script.provider_path(tmp_path / ODD / "entry", script.AMDGPU_EP) == "entry"
+    assert provider_path(tmp_path / ODD / "entry", AMDGPU_EP) == "entry"

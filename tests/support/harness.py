@@ -14,7 +14,7 @@ import pytest
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 SCRIPT = Path(os.environ.get("MXR_TEST_SCRIPT_FOLDER", ROOT), "mxr_cache_example.py")
-LESSON = SCRIPT.read_text("utf-8").partition("\n# 2. ")[0]
+RELEASES = ("b7300df", "4752fdf")
 ODD = "Jörg Ünal 模型"  # a space, letters of code page 1252, and letters outside it
 
 
@@ -58,15 +58,15 @@ def standin(folder, stem="amdgpu-ep"):
     return Backend("amd", library, env=env)
 
 
-def released(backend, as_other_vendor=False):
-    """The back end, for applications that import the script of the first release in place of today's."""
-    if backend.library and "migraphx-backend" in backend.library.name and not as_other_vendor:
+def released(backend, commit=RELEASES[0], as_other_vendor=False):
+    """The back end, for applications that import the script of a release in place of today's."""
+    if commit == RELEASES[0] and "migraphx-backend" in Path(backend.library or "").name and not as_other_vendor:
         pytest.skip("the first release took migraphx-backend for another vendor's plugin")
-    folder = Path("released").absolute()
+    folder = Path(f"released {commit}").absolute()
     if "MXR_TEST_RELEASED" in os.environ:  # where there is no git
-        folder = ROOT / os.environ["MXR_TEST_RELEASED"]
+        folder = ROOT / os.environ["MXR_TEST_RELEASED"] / commit
     elif not folder.exists():
-        shown = subprocess.run(["git", "show", f"b7300df:{SCRIPT.name}"], cwd=ROOT, capture_output=True)
+        shown = subprocess.run(["git", "show", f"{commit}:{SCRIPT.name}"], cwd=ROOT, capture_output=True)
         if shown.returncode:
             pytest.skip("needs a clone with its history")
         folder.mkdir()

@@ -76,10 +76,10 @@ def tables(path, count, rows, filled=False):
 
 
 def real_resnet50(path, safetensors_file):
-    """The script's ResNet-50 graph, with the weights of microsoft/resnet-50 in place of the seeded ones."""
+    """The checker's ResNet-50 graph, with the weights of microsoft/resnet-50 in place of the seeded ones."""
     from safetensors.numpy import load_file
 
-    import mxr_cache_example
+    from mxr_cache.check.resnet import build_resnet50
 
     layers = ["resnet.embedder.embedder"]
     for stage, blocks in enumerate((3, 4, 6, 3)):
@@ -90,7 +90,7 @@ def real_resnet50(path, safetensors_file):
     names = [f"{layer}.{field}" for layer in layers for field in fields] + ["classifier.1.weight", "classifier.1.bias"]
     trained = load_file(safetensors_file)
     assert set(names) == {name for name in trained if not name.endswith("num_batches_tracked")}
-    mxr_cache_example.build_resnet50(path)
+    build_resnet50(path)
     model = onnx.load(path)
     for initializer, name in zip(model.graph.initializer, names, strict=True):
         assert tuple(initializer.dims) == trained[name].shape, name
@@ -134,3 +134,10 @@ def compressed(path):
     ]
     inputs = [tensor("x", FLOAT, [8, 32]), tensor("mask", TensorProto.BOOL, [8])]
     return save(path, nodes, inputs, [tensor("y", FLOAT, [None, 16])], {"w": weights(0)})
+
+
+def two_outputs(path, shape=(2, 4)):
+    """The smallest model whose outputs AMD's plugin code has returned under each other's names."""
+    nodes = [node("Mul", ["x", "z"], ["n0"]), node("Mul", ["n0", "x"], ["n1"]), node("Mul", ["z", "n0"], ["n2"])]
+    inputs, outputs = ([tensor(name, FLOAT, shape) for name in names] for names in ("xz", ["n2", "n1"]))
+    return save(path, nodes, inputs, outputs)

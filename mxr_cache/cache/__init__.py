@@ -1,0 +1,1 @@
+"""cached_session(): a cache that an application can ship on."""

@@ -1,0 +1,1 @@
+"""The checker: every mode on every provider, and audits of existing caches."""

@@ -1,0 +1,60 @@
+"""Which modes to run, and which cannot work for a model."""
+
+import sys
+
+from mxr_cache.check.measure import Job, Start
+from mxr_cache.children import Failure
+from mxr_cache.errors import Symptom, symptoms
+from mxr_cache.files import matching
+from mxr_cache.model import PROTOBUF_LIMIT, Model
+from mxr_cache.providers import Traits
+from mxr_cache.recipes import DEFAULT_MODES, MODES, Mode
+
+
+def modes_of(traits: Traits) -> list[str]:
+    return [*traits.recipes, "safe"] if traits.safe else [*traits.recipes]
+
+
+def mode_of(name: str, traits: Traits) -> Mode:
+    return MODES[traits.safe if name == "safe" and traits.safe else name]
+
+
+def choose_modes(asked: list[str], traits: Traits, audit: bool) -> list[str]:
+    names = [mode for name in asked for mode in (modes_of(traits) if name == "all" else [name])]
+    if not names and not audit:
+        names = list(DEFAULT_MODES)
+        if not traits.recipes.keys() & DEFAULT_MODES:
+            names += traits.recipes
+    return list(dict.fromkeys(names))
+
+
+def ruled_out(name: str, job: Job, model: Model, fresh: Start | None) -> str | None:
+    """Why a mode cannot work here, if it cannot. More is known once the fresh compile has run."""
+    traits, inputs = job.setup.traits, [spec for spec in model.inputs if spec.required]
+    if name not in modes_of(traits):
+        lack = f"the provider '{traits.name}' lacks this mode. It has: {', '.join(modes_of(traits))}."
+        if job.setup.provider.fallback_reason:
+            install = "pass --install-ep" if sys.platform == "win32" else "install AMD's plugin wheel"
+            return f"{lack} With an AMD GPU, {install}, or name the plugin with --ep-library."
+        return lack
+    mode = mode_of(name, traits)
+    if not mode.context:
+        return None
+    instead = "Use cache_dir." if traits.cache_option else "Export the model with named or fixed dimensions."
+    for spec in inputs:
+        if spec.dims is None or any(not isinstance(dim, int) and dim not in job.dims for dim in spec.dims):
+            return f"EPContext needs fixed shapes, and '{spec.name}' has a dimension with no name to pin. {instead}"
+        if traits.cache_option and spec.dims == ():
+            return f"AMD's EPContext cannot take the scalar input '{spec.name}'. {instead}"
+    if mode.embedded and model.size >= PROTOBUF_LIMIT:
+        return "the model is over 2 GB, which is the most that one ONNX file holds. Use epcontext."
+    if traits.cache_option and fresh and fresh.placed.partitions > 1:
+        return f"the model is in {fresh.placed.partitions} partitions, and AMD's EPContext loads only one. {instead}"
+    return None
+
+
+def shapes_depend_on_data(cold: Start | Failure) -> bool:
+    """Of an EPContext start on AMD's plugin. Newer releases refuse; older ones name a program that they never wrote."""
+    if isinstance(cold, Failure):
+        return Symptom.OPEN_SHAPES in symptoms(cold.text)
+    return bool(cold.placed.on_provider and cold.placed.on_cpu and not matching(cold.created, "*.mxr"))

@@ -1,0 +1,79 @@
+"""What a run is to do, what it has found, and one start of it."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from mxr_cache.check.measure import Job, Start, measure
+from mxr_cache.check.verdicts import Row, Timing
+from mxr_cache.children import Children, Failure, load_message
+from mxr_cache.compare import Match, Tolerance
+from mxr_cache.errors import log, say
+from mxr_cache.model import Model
+from mxr_cache.providers import Setup
+from mxr_cache.sessions import Placement
+
+
+class Audit(NamedTuple):
+    path: Path  # --check-cache
+    mode: str  # the mode that makes that kind of cache
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    model: Model
+    modes: list[str]
+    audit: Audit | None
+    tolerance: Tolerance
+    children: Children
+    work: Path  # where the starts write
+    out_dir: Path | None
+
+
+@dataclass
+class Findings:
+    """All that is known so far, so that a run which fails can still report it."""
+
+    notes: list[str]
+    step: str = "reading the flags"
+    setup: Setup | None = None
+    model: Path | None = None
+    generated: bool = False
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    placed: Placement | None = None
+    fresh: Timing | None = None
+    vs_cpu: Match | None = None
+    rows: list[Row] = field(default_factory=list)
+    error: str | None = None
+
+
+def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
+    say(f"{what}...")
+    job.folder.mkdir(exist_ok=True)
+    job.placement_file.unlink(missing_ok=True)
+    result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
+    if isinstance(result, Start):
+        if result.latency and result.latency.unbound:
+            log.warning("I/O binding was not timed: %s", result.latency.unbound)
+        return result
+    placed = last_placement(job)
+    text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
+    crashed_on_amd = result.died and not result.exhausted and job.setup.traits.name == "amdgpu"
+    if crashed_on_amd and placed and placed.on_cpu:
+        operators = ", ".join(sorted(set(placed.on_cpu)))
+        text += f". AMD's plugin can crash where the GPU feeds a node on the CPU: replace {operators}"
+    if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
+        return replace(result, text=f"{text} (No space left)", exhausted=True)
+    return replace(result, text=text)
+
+
+def last_placement(job: Job) -> Placement | None:
+    """Of the last start, if it got as far as having a session."""
+    return cast(Placement, load_message(job.placement_file)) if job.placement_file.exists() else None
+
+
+def describe_shapes(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())

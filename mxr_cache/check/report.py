@@ -1,0 +1,171 @@
+"""The findings as JSON, or as text. Printing decides nothing."""
+
+import json
+import platform
+from typing import Any
+
+import onnxruntime as ort
+
+from mxr_cache.check.plan import Findings, describe_shapes
+from mxr_cache.check.verdicts import Row, Timing
+from mxr_cache.compare import Match
+from mxr_cache.environment import program_variables
+from mxr_cache.errors import printable
+from mxr_cache.providers import Provider
+from mxr_cache_example import __version__
+
+
+def timing_json(timing: Timing | None) -> dict[str, Any] | None:
+    if timing is None:
+        return None
+    times: dict[str, Any] = {"create_s": timing.create_s, "first_run_s": timing.first_run_s}
+    if timing.latency:
+        times["benchmark"] = {
+            "numpy_s": timing.latency.numpy_s,
+            "device_s": timing.latency.device_s,
+            "device": timing.latency.device,
+            "outputs": timing.binding and timing.binding.verdict,
+        }
+    return times
+
+
+def row_json(row: Row) -> dict[str, Any]:
+    return {
+        "mode": row.mode,
+        "status": row.status,
+        "reason": row.reason,
+        "loaded_from_disk": row.loaded,
+        "evidence": row.evidence,
+        "outputs": row.match and row.match.verdict,
+        "max_abs_diff": row.match and row.match.max_abs_diff,
+        "cold": timing_json(row.cold),
+        "warm": timing_json(row.warm),
+        "files": [{"name": name, "bytes": size} for name, (size, _) in row.files.items()],
+        "folder": row.kept and str(row.kept),
+    }
+
+
+def as_json(found: Findings) -> str:
+    versions = {"script": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    report: dict[str, Any] = {"schema": 1, "versions": versions | {"onnxruntime": ort.__version__}}
+    setup, placed, notes = found.setup, found.placed, found.notes
+    if found.error:
+        report |= {"error": found.error, "step": found.step}
+    if setup:
+        notes = [f"Passed over {what}" for what in passed_over(setup.provider)] + notes
+        report["provider"] = {
+            "name": setup.traits.name,
+            "library": setup.provider.library and str(setup.provider.library),
+            "onnxruntime": ort.__version__,
+            "fallback_reason": setup.provider.fallback_reason,
+            "device": setup.provider.device,
+            "options": setup.options,
+            "variables": program_variables(),
+            "optimization": setup.optimization,
+        }
+    if found.model:
+        report["model"] = {
+            "path": found.model.name if found.generated else str(found.model),
+            "generated": found.generated,
+            "inputs": found.shapes,
+            "nodes_on_provider": placed and len(placed.on_provider),
+            "nodes_left_on_cpu": placed and len(placed.on_cpu),
+            "operators_left_on_cpu": placed and sorted(set(placed.on_cpu)),
+        }
+    report["fresh"] = timing_json(found.fresh)
+    if found.fresh:
+        vs_cpu = found.vs_cpu
+        report["fresh"]["vs_cpu"] = vs_cpu and {"outputs": vs_cpu.verdict, "max_abs_diff": vs_cpu.max_abs_diff}
+    report |= {"modes": list(map(row_json, found.rows)), "notes": notes}
+    return json.dumps(report, indent=2, allow_nan=False)
+
+
+def passed_over(provider: Provider) -> list[str]:
+    return [*provider.passed_over, *(f"adapter {number}: a mirror of another GPU." for number in provider.mirrors)]
+
+
+def describe_match(match: Match) -> str:
+    return match.verdict if match.max_abs_diff is None else f"{match.verdict} ({match.max_abs_diff:.2g})"
+
+
+def header_lines(found: Findings) -> list[str]:
+    fields: list[tuple[str, object]] = []
+    if found.setup:
+        provider = found.setup.provider
+        settings = {"optimization": found.setup.optimization} | found.setup.options | program_variables()
+        why = f" ({provider.fallback_reason})" if provider.fallback_reason else ""
+        fields += [("Provider", provider.traits.name + why), ("Library", provider.library), ("Device", provider.device)]
+        fields += [("Passed over", what) for what in passed_over(provider)]
+        fields += [("Settings", ", ".join(f"{key}={value}" for key, value in settings.items()))]
+    versions = f"onnxruntime {ort.__version__}, Python {platform.python_version()}, this script {__version__}"
+    fields += [
+        ("Versions", f"{versions}, {platform.system()} {platform.release()}"),
+        ("Model", "ResNet-50, generated with seeded weights" if found.generated else found.model),
+        ("Inputs", describe_shapes(found.shapes)),
+        ("Graph", found.placed and (found.placed.on_provider or found.placed.on_cpu) and found.placed),
+        ("Fresh vs CPU", found.vs_cpu and describe_match(found.vs_cpu)),
+        ("Stopped at", found.error and found.step),
+    ]
+    return [f"{label:<14}{value}" for label, value in fields if value]
+
+
+def describe_size(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
+def table_lines(found: Findings) -> list[str]:
+    def total(timing: Timing | None) -> float:
+        return timing.create_s + timing.first_run_s if timing else 0
+
+    def line(*cells: object) -> str:
+        return "{:<19}{:<13}{:>8}{:>8}{:>9}  {:<10}{:<22}{:>9}".format(*(cell or "-" for cell in cells)).rstrip()
+
+    lines = [
+        line(" ", " ", " ", " ", "speed-up", "loaded", "outputs vs fresh", " "),
+        line("mode", "status", "cold s", "warm s", "vs fresh", "from disk", "(largest difference)", "size"),
+        "-" * 100,
+        line("fresh compile", None, found.fresh and f"{total(found.fresh):.2f}", None, None, None, None, None),
+    ]
+    for row in found.rows:
+        cold, warm = (timing and f"{total(timing):.2f}" for timing in (row.cold, row.warm))
+        speed = row.loaded and f"{total(found.fresh) / total(row.warm):.1f}x"
+        loaded = row.status != "skipped" and {True: "yes", False: "no", None: "unknown"}[row.loaded]
+        outputs, size = row.match and describe_match(row.match), sum(size for size, _ in row.files.values())
+        lines.append(line(row.mode, row.status, cold, warm, speed, loaded, outputs, size and describe_size(size)))
+    return lines
+
+
+def latency_lines(found: Findings) -> list[str]:
+    lines = []
+    for name, timing in [("fresh compile", found.fresh), *((row.mode, row.warm or row.cold) for row in found.rows)]:
+        if timing and timing.latency:
+            line = f"{name:<19}median {timing.latency.numpy_s * 1e3:.3f} ms with numpy"
+            if timing.latency.device_s and timing.binding:
+                line += f", {timing.latency.device_s * 1e3:.3f} ms bound on the {timing.latency.device}"
+                line += f" (outputs {timing.binding.verdict})"
+            lines.append(line)
+    return lines
+
+
+def remark_lines(found: Findings) -> list[str]:
+    """What happened and what to do. Modes that share a remark share its line."""
+    remarks: dict[str, list[str]] = {}
+    for row in found.rows:
+        remark = row.reason or (None if row.loaded else row.evidence)
+        if (row.mode, row.status) == ("existing", "ok") and row.match:
+            remark = "loads and matches a fresh compile, so keep it for this shape."
+            if row.match.verdict == "close":
+                remark += " Only within the tolerance, so a slight retraining would pass too."
+        if remark:
+            remarks.setdefault(remark, []).append(row.mode)
+    lines = [f"{', '.join(modes)}: {remark}" for remark, modes in remarks.items()]
+    lines += [f"{row.mode}: kept in {row.kept}" for row in found.rows if row.kept]
+    return lines + [f"Note: {note}" for note in found.notes]
+
+
+def as_text(found: Findings) -> str:
+    blocks = (header_lines(found), table_lines(found), latency_lines(found), remark_lines(found))
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)

@@ -1,0 +1,146 @@
+"""How the providers differ, and the values that say which one to use and how."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from mxr_cache.environment import program_variables, with_absolute_files
+from mxr_cache.errors import FLAGS, UserError, Words
+from mxr_cache.files import absolute
+from mxr_cache.model import Model
+from mxr_cache.recipes import Recipe, with_dml_export, with_optimized_model
+from mxr_cache_example import CACHE_DIR_VARIABLE, Options, with_cache_dir, with_env_var, with_epcontext
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that differs from one provider to the next."""
+
+    name: str
+    ep_name: str
+    recipes: Mapping[str, Recipe] = field(compare=False)  # by mode; a partial() is unequal to its copy in a child
+    safe: str | None  # the mode that cached_session() builds on
+    cache_option: str | None = None  # only MIGraphX has these two
+    cache_variable: str | None = None
+    defaults: Options = field(default_factory=dict)
+    read_only: Options = field(default_factory=dict)  # options that load from a folder but never write to it
+    confuses_shapes: bool = False  # with open dimensions, its cache returns another shape's outputs
+
+
+MIGRAPHX_EP = Traits(
+    name="amdgpu",
+    ep_name="MIGraphXExecutionProvider",
+    recipes={
+        "cache_dir": with_cache_dir,
+        "env_var": with_env_var,
+        "epcontext": with_epcontext,
+        "epcontext_embedded": partial(with_epcontext, embed=True),
+    },
+    safe="cache_dir",
+    cache_option="cache_dir",
+    cache_variable=CACHE_DIR_VARIABLE,
+    read_only={"disable_caching": "1"},
+)
+AMDGPU_EP = replace(MIGRAPHX_EP, ep_name="AMDGPUExecutionProvider", defaults={"profile": "migraphx"})
+BUILT_IN = Traits(
+    name="migraphx",
+    ep_name="MIGraphXExecutionProvider",
+    recipes={
+        "cache_dir": partial(with_cache_dir, option="migraphx_model_cache_dir"),
+        "env_var": partial(with_env_var, name="ORT_MIGRAPHX_MODEL_CACHE_PATH"),
+    },
+    safe="cache_dir",
+    cache_option="migraphx_model_cache_dir",
+    cache_variable="ORT_MIGRAPHX_MODEL_CACHE_PATH",
+    confuses_shapes=True,
+)
+OTHER_PLUGIN = Traits(
+    name="plugin",
+    ep_name="",
+    recipes={
+        "epcontext": partial(with_epcontext, amd=False),
+        "epcontext_embedded": partial(with_epcontext, embed=True, amd=False),
+    },
+    safe="epcontext",
+)
+DIRECTML = Traits("directml", "DmlExecutionProvider", {"dml_export": with_dml_export}, safe=None)
+CPU = Traits("cpu", "CPUExecutionProvider", {"optimized_model": with_optimized_model}, safe="optimized_model")
+PROVIDERS = ("auto", "amdgpu", "migraphx", "directml", "cpu")
+LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+# Settings of every provider generation that say where, or whether, programs are stored.
+CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+ON = ("1", "true", "on", "enable", "enabled")
+
+
+class Wish(NamedTuple):
+    """What the user asked to run on."""
+
+    provider: str = "auto"
+    library: Path | None = None
+    device: int = 0
+    words: Words = FLAGS
+
+
+@dataclass(frozen=True)
+class Provider:
+    traits: Traits
+    library: Path | None = None
+    wheel: str | None = None  # the module that holds the library
+    index: int = 0  # which of its real GPUs
+    device: str | None = None  # that GPU's description
+    position: int = 0  # where the library lists it
+    adapter: int = 0
+    doubtful: bool = False  # only a trial shows whether it works
+    mirrors: tuple[int, ...] = ()  # the adapters that were left out
+    substitute: bool = False  # it stands in for device 0, which failed
+    passed_over: tuple[str, ...] = ()
+    fallback_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every start of one model shares."""
+
+    provider: Provider
+    options: Options
+    optimization: str = "all"
+    settings: Mapping[str, object] = field(default_factory=dict)  # attributes of SessionOptions
+
+    @property
+    def traits(self) -> Traits:
+        return self.provider.traits
+
+    @property
+    def data_folder(self) -> Path | None:
+        return absolute(self.options[DATA_FOLDER]) if self.options.get(DATA_FOLDER) else None
+
+    def switched_on(self, *endings: str) -> str | None:
+        """The option or variable, if any, that has one of these names and is on."""
+        on = [key for key, value in (self.options | program_variables()).items() if value.lower() in ON]
+        return next((key for key in on if key.lower().endswith(endings)), None)
+
+    def cache_bypass(self) -> str | None:
+        return self.switched_on("force_recompile", "disable_caching")
+
+    def mixes_branches(self, model: Model) -> str | None:
+        """A program is named after its tensors, so branches that are compiled apart can share one."""
+        switch = self.switched_on("cpu_control_flow")
+        if not (switch and self.traits.cache_option and model.twin_branches):
+            return None
+        return f"with {switch}, subgraphs that name their tensors alike share one .mxr. Turn it off, or rename them."
+
+
+def make_setup(provider: Provider, options: Options, optimization: str = "all") -> Setup:
+    own = provider.traits.cache_option
+    for key in options:
+        if CACHE_OPTION.search(key):
+            other = f"This provider's cache option is '{own}', not '{key}'. " if own not in (None, key) else ""
+            raise UserError(
+                f"{other}Leave out the option '{key}': the cache's place is set for you. The command's --out-dir keeps "
+                "the compiled files, and its --check-cache audits a cache of your own."
+            )
+    return Setup(provider, provider.traits.defaults | with_absolute_files(options), optimization)

@@ -1,0 +1,128 @@
+"""Starting a session on a provider, and seeing where its nodes went."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime import InferenceSession as Session
+
+from mxr_cache.discovery import load_plugin
+from mxr_cache.environment import CACHE_VARIABLE, PROGRAM_VARIABLE, process_lock, program_variables, variables
+from mxr_cache.files import short_path
+from mxr_cache.gpus import real_gpus
+from mxr_cache.providers import AMDGPU_EP, CPU, DIRECTML, LEVELS, MIGRAPHX_EP, Provider, Setup, Traits
+from mxr_cache_example import Array, Arrays, Device, Options, new_settings, open_session
+
+
+def choose_device(provider: Provider) -> tuple[Device, Options]:
+    """AMD's plugin puts tensors on the entry's GPU, but runs on the one that device_id names. Keep them in step."""
+    device, number = provider.traits.ep_name, provider.index
+    if provider.library:
+        entries = load_plugin(provider)
+        device = real_gpus(entries, provider.traits)[provider.index]
+        if provider.traits == MIGRAPHX_EP:  # it lists in HIP's order
+            number = entries.index(device)
+        elif provider.traits != AMDGPU_EP:
+            number = 0
+        elif "DxgiAdapterNumber" in cast(Any, device).device.metadata:
+            number = provider.adapter
+    return device, {"device_id": str(number)} if number else {}
+
+
+def start_session(
+    setup: Setup, model: Path | bytes, dims: Mapping[str, int], mode: str | None = None, folder: str = "."
+) -> Session:
+    """Prepare the arguments of a mode's function, and call it. No mode means no cache."""
+    settings = new_settings(dict(dims))
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[setup.optimization]}")
+    for name, value in setup.settings.items():
+        setattr(settings, name, value)
+    if setup.traits == DIRECTML:
+        settings.enable_mem_pattern = False  # DirectML does not support it
+    device, options = choose_device(setup.provider)
+    for key, value in setup.options.items():
+        if setup.traits == MIGRAPHX_EP:  # options that were meant for amdgpu-ep hold when its back end stands in
+            key = key.removeprefix("ep.migraphx.")
+            if (key, value.lower()) == ("profile", "migraphx"):
+                continue
+        if key.startswith(("ep.", "session.")):
+            settings.add_session_config_entry(key, value)
+        else:
+            options[key] = value
+    source: Any = model if isinstance(model, bytes) else short_path(model, "mbcs")
+    if mode is None:
+        return open_session(source, settings, device, options)
+    return setup.traits.recipes[mode](source, settings, device, options, folder)
+
+
+@contextmanager
+def cache_variables_hidden(traits: Traits) -> Iterator[None]:
+    """MIGraphX reads its variables while a session is created, and they win over the options."""
+    if not traits.cache_variable:
+        yield
+        return
+    with process_lock():
+        original = variables(PROGRAM_VARIABLE)
+        try:
+            os.environ.update(program_variables())
+            for name in variables(CACHE_VARIABLE):
+                del os.environ[name]
+            # Native code can set these without os.environ knowing. Windows' C runtime unsets only what it has seen.
+            for name in (traits.cache_variable, "ORT_MIGRAPHX_FORCE_RECOMPILE"):
+                os.putenv(name, "0")
+                os.unsetenv(name)
+            yield
+        finally:
+            os.environ.update(original)
+
+
+class Placement(NamedTuple):
+    on_provider: tuple[str, ...]  # the operator of each node
+    on_cpu: tuple[str, ...]
+    partitions: int
+
+    @property
+    def all_on_cpu(self) -> bool:
+        """An empty record says nothing: older onnxruntime leaves out the nodes of some plugins, such as WebGPU."""
+        return bool(self.on_cpu and not self.on_provider)
+
+    def __str__(self) -> str:
+        taken, total = len(self.on_provider), len(self.on_provider) + len(self.on_cpu)
+        share = f"{taken} of {total} nodes ({100 * taken // max(total, 1)}%) on the provider"
+        return f"{share}; left on the CPU: {', '.join(sorted(set(self.on_cpu)))}" if self.on_cpu else share
+
+
+def placement(session: Session, traits: Traits) -> Placement:
+    """Where the nodes went. get_providers() is no help: it lists a provider that took none."""
+    taken, left, partitions = [], [], 0
+    for part in session.get_provider_graph_assignment_info():
+        operators = [node.op_type for node in part.get_nodes()]
+        if part.ep_name == CPU.ep_name and traits != CPU:
+            left += operators
+        else:
+            taken += operators
+            partitions += 1
+    return Placement(tuple(taken), tuple(left), partitions)
+
+
+def shapes_can_vary(session: Session, traits: Traits) -> bool:
+    """By an open dimension, or by what a node on the CPU makes of the data."""
+    dims = [dim for spec in session.get_inputs() for dim in spec.shape]
+    return not all(isinstance(dim, int) for dim in dims) or bool(placement(session, traits).on_cpu)
+
+
+def name_outputs(session: Session, values: list[Any]) -> Arrays:
+    """One array for each output, or for each item of a sequence or map."""
+
+    def flatten(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+        if isinstance(value, list | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from flatten(f"{name}[{key!r}]", item)
+        elif value is not None:
+            yield name, np.asarray(value)
+
+    return dict(item for o, value in zip(session.get_outputs(), values, strict=True) for item in flatten(o.name, value))
