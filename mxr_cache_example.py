@@ -346,11 +346,11 @@ def compare_all(expected: Arrays, actual: Arrays, noise: dict[int, float], half:
     return max(verdicts, key=VERDICTS.index)
 
 
-def find_exchanged(cpu: Arrays, gpu: Arrays, half: bool) -> list[str]:
+def find_exchanged(cpu: Arrays, gpu: Arrays, noise: dict[int, float], half: bool) -> list[str]:
     """AMD's plugin can return a model's outputs under each other's names."""
 
     def alike(ours: str, theirs: str) -> bool:
-        return compare(cpu[theirs], gpu[ours], DEVICE_NOISE, half) != "different"
+        return compare(cpu[theirs], gpu[ours], noise, half) != "different"
 
     wrong = [name for name in cpu if not alike(name, name)]
     return [name for name in wrong if any(alike(name, other) for other in wrong)]
@@ -445,7 +445,7 @@ def try_modes(model: str, library: Path, work: str) -> bool:
     print(f"GPU: {gpu}. To list the others, or to pick one, add --device 0 or --device 1.")
     verdict = compare_all(on_cpu, fresh, DEVICE_NOISE, half)
     print(f"Fresh compile: {seconds:.2f} s, outputs vs CPU: {verdict}")
-    if exchanged := find_exchanged(on_cpu, fresh, half):
+    if exchanged := find_exchanged(on_cpu, fresh, DEVICE_NOISE, half):
         print(f"These outputs came back under each other's names, cached or not: {exchanged!a}")
     working = 0
     for mode in MODES:

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 
 import onnxruntime as ort
 
@@ -62,6 +63,17 @@ def cures(words: Words) -> dict[Symptom, str]:
             f"If the model needs particular sizes or values, give them with {words.inputs} or {words.dim}."
         ),
     }
+
+
+def crash_beside_cpu(operators: Iterable[str]) -> str:
+    return f"AMD's plugin can crash where the GPU feeds a node on the CPU: replace {', '.join(sorted(set(operators)))}"
+
+
+def describe_exchange(names: list[str]) -> str:
+    return (
+        f"The outputs {' and '.join(map(repr, names))} come back under each other's names, cached or not: AMD's plugin "
+        "can mix up their order. Export the model with one output, such as their Concat, or use the CPU provider."
+    )
 
 
 def update_runtime() -> str:

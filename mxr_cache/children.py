@@ -18,8 +18,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
 import mxr_cache_example as example
-from mxr_cache.errors import FLAGS, Symptom, UserError, Words, log, symptoms
+from mxr_cache.errors import FLAGS, Symptom, Uncacheable, UserError, Words, log, symptoms
 from mxr_cache.files import T, short_path
 from mxr_cache_example import Options, rename, show_status
 
@@ -35,6 +37,7 @@ WINDOWS_STATUS = {
     0xE06D7363: "an uncaught C++ exception",
 }
 KILLED_FOR_MEMORY = (-9, 0xC0000017)
+CALLERS_MISTAKES = (InvalidArgument, ValueError, TypeError)
 NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 
 
@@ -47,6 +50,8 @@ class Failure:
     text: str
     died: bool = False  # as opposed to raising an error
     exhausted: bool = False  # time, memory or disk space ran out
+    timed_out: bool = False
+    error: Exception | None = None  # the error itself, if it is ours or of a kind that blames the caller
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Children:
         save_message(self.scratch / "call", function)
         status, printed = self.supervise(what)
         ending = f"it passed {self.words.timeout} {self.timeout:g} s" if status is None else describe_exit(status)
-        result = Failure(ending, died=True, exhausted=status is None or status in KILLED_FOR_MEMORY)
+        result = Failure(ending, died=True, exhausted=status in (None, *KILLED_FOR_MEMORY), timed_out=status is None)
         if answer.exists():
             result = load_message(answer)
             answer.unlink()
@@ -139,11 +144,12 @@ def import_path() -> list[str]:
 def outcome_of(function: Callable[[], T]) -> T | Failure:
     try:
         return function()
-    except UserError as error:
-        return Failure(str(error))
+    except (UserError, Uncacheable) as error:
+        return Failure(str(error), error=error)
     except Exception as error:  # the provider's errors have no common base
         text = f"{type(error).__name__}: {error}"
-        return Failure(text, exhausted=bool({Symptom.OUT_OF_MEMORY, Symptom.DISK_FULL} & {*symptoms(text)}))
+        exhausted = bool({Symptom.OUT_OF_MEMORY, Symptom.DISK_FULL} & {*symptoms(text)})
+        return Failure(text, exhausted=exhausted, error=error if type(error) in CALLERS_MISTAKES else None)
 
 
 def load_message(path: Path) -> Any:

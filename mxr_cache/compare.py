@@ -1,6 +1,5 @@
 """Comparing outputs by the script's rule, or by --rtol and --atol, and saying how they differ."""
 
-import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,10 +8,9 @@ import numpy as np
 import xxhash
 
 import mxr_cache_example as example
-from mxr_cache_example import KERNEL_NOISE, VERDICTS, Array, Arrays
+from mxr_cache_example import DEVICE_NOISE, KERNEL_NOISE, VERDICTS, Array, Arrays, find_exchanged
 
 DEFAULT_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # beside a given --atol
-RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
 
 
 class Tolerance(NamedTuple):
@@ -100,3 +98,10 @@ def compare(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Match:
         why = f"{worst(matches).why}, but the floats are close, and other kernels can tip a tie. Allow it with --atol"
         return Match("inconclusive", worst(matches).max_abs_diff, why)
     return worst(matches)
+
+
+def exchanged_outputs(cpu: Arrays, gpu: Arrays, half: bool) -> list[str]:
+    """The finer rule finds outputs that are nearly alike, and the coarser those that the GPU has rounded."""
+    if cpu.keys() != gpu.keys():
+        return []
+    return find_exchanged(cpu, gpu, DEVICE_NOISE, half) or find_exchanged(cpu, gpu, KERNEL_NOISE, half)

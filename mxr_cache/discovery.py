@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from mxr_cache.advice import change_runtime, try_directml
 from mxr_cache.children import NO_WINDOW, keep_until_exit
-from mxr_cache.environment import process_lock
+from mxr_cache.environment import process_lock, variables_set
 from mxr_cache.errors import FLAGS, Symptom, UserError, Words, symptoms
 from mxr_cache.providers import AMDGPU_EP, MIGRAPHX_EP, OTHER_PLUGIN, Provider, Wish
 from mxr_cache_example import LIBRARIES, Device, find_libraries, find_packages, register
@@ -21,6 +21,7 @@ from mxr_cache_example import LIBRARIES, Device, find_libraries, find_packages, 
 AMD_LIBRARIES = dict(zip(LIBRARIES, (AMDGPU_EP, MIGRAPHX_EP, MIGRAPHX_EP), strict=True))
 AMD_WHEELS = {"onnxruntime_ep_amdgpu": AMDGPU_EP, "onnxruntime_ep_migraphx": MIGRAPHX_EP}
 HALF_REGISTERED: dict[Path, str] = {}  # onnxruntime refused these libraries, and why, but goes on listing their GPUs
+REGISTERED_BY_US: set[Path] = set()
 
 
 def runtime_is_before(*version: int) -> bool:
@@ -83,6 +84,17 @@ def plugin_at(path: Path, words: Words = FLAGS) -> Provider:
     return Provider(replace(OTHER_PLUGIN, ep_name=f"{stem.upper()}ExecutionProvider"), path)
 
 
+def registered_libraries() -> list[Path]:
+    paths = (entry.ep_metadata.get("library_path") for entry in ort.get_ep_devices())
+    return list(dict.fromkeys(Path(path).absolute() for path in paths if path))
+
+
+def registered_by_application() -> list[Provider]:
+    with process_lock():
+        theirs = [path for path in registered_libraries() if path not in REGISTERED_BY_US and path.is_file()]
+    return [plugin for plugin in map(plugin_at, theirs) if plugin.traits.name == "amdgpu"]
+
+
 def find_plugins(wish: Wish) -> tuple[list[Provider], list[str]]:
     """The plugins to try, in order, and why there are no more."""
     words = wish.words
@@ -96,6 +108,8 @@ def find_plugins(wish: Wish) -> tuple[list[Provider], list[str]]:
         return [plugin], []
     if wish.provider not in ("auto", "amdgpu"):
         return [], []
+    if theirs := registered_by_application():
+        return theirs, []
     packages: list[Path] = []
     absent = "AMD's plugin wheel is not installed"
     if sys.platform == "win32":
@@ -121,20 +135,26 @@ def libraries_of(plugin: Provider, words: Words) -> list[Provider]:
     return [first]
 
 
+def library_of(plugin: Provider) -> Path | None:
+    if not plugin.wheel:
+        return plugin.library
+    with suppress(ImportError):
+        importlib.import_module("migraphx")  # loads the ROCm libraries that the Linux wheels need
+    module = importlib.import_module(plugin.wheel)
+    # PyPI's projects of these names are empty placeholders.
+    return Path(module.get_library_path()).absolute() if hasattr(module, "get_library_path") else None
+
+
 def load_plugin(plugin: Provider) -> list[Device]:
     """The script's register(), for the machines on which that is not enough."""
-    name, library = plugin.traits.ep_name, plugin.library
-    if plugin.wheel:
-        with suppress(ImportError):
-            importlib.import_module("migraphx")  # loads the ROCm libraries that the Linux wheels need
-        module = importlib.import_module(plugin.wheel)
-        if not hasattr(module, "get_library_path"):  # PyPI's projects of these names are empty placeholders
-            return []
-        library = Path(module.get_library_path())
-    assert library
+    name, library = plugin.traits.ep_name, library_of(plugin)
+    if not library:
+        return []
     if "_1.8.60." in str(library) and runtime_is_before(1, 27):  # it would crash the process
         raise UserError(f"Package 1.8.60 needs onnxruntime 1.27, and this is {ort.__version__}")
-    with process_lock():
+    with variables_set(plugin.variables):  # HIP reads them once in a process, when the first library is registered
+        if library not in registered_libraries():
+            REGISTERED_BY_US.add(library)
         if library in HALF_REGISTERED:
             raise UserError(HALF_REGISTERED[library])
         try:

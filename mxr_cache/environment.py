@@ -3,7 +3,8 @@
 import os
 import re
 import threading
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from mxr_cache_example import Options
 CACHE_VARIABLE = re.compile(r"ORT_MIGRAPHX_(CACHE_DIR|MODEL_CACHE|FORCE_RECOMPILE|DUMP_EP|(SAVE|LOAD|DISABLE)_COMPILE)")
 PROGRAM_VARIABLE = re.compile(r"(ORT_)?MIGRAPHX_|HSA_OVERRIDE_GFX_VERSION|(HIP|ROCR)_VISIBLE_DEVICES")
 FILE_SETTING = re.compile(r"table_name$|backend_path$", re.IGNORECASE)  # these name a file that shapes the program
+VISIBLE_GPUS = "HIP_VISIBLE_DEVICES"
 PROCESS_LOCKS: dict[int, threading.RLock] = {}
 
 
@@ -27,7 +29,8 @@ def variables(pattern: re.Pattern[str]) -> Options:
 
 
 def program_variables() -> Options:
-    found = variables(PROGRAM_VARIABLE)
+    with process_lock():  # another thread may have changed them for a moment
+        found = variables(PROGRAM_VARIABLE)
     return with_absolute_files({name: value for name, value in found.items() if not CACHE_VARIABLE.match(name)})
 
 
@@ -37,8 +40,29 @@ def with_absolute_files(settings: Options) -> Options:
     return settings | {key: str(path) for key, path in files.items() if os.path.isfile(path)}
 
 
-def child_environment() -> Options:
-    return {name: value for name, value in os.environ.items() if not CACHE_VARIABLE.match(name)} | program_variables()
+def child_environment(own: Options | None = None) -> Options:
+    """Ours, with no cache variable, and with these variables for MIGraphX in place of those that are set now."""
+    others = {name: value for name, value in os.environ.copy().items() if not PROGRAM_VARIABLE.match(name)}
+    return others | (program_variables() if own is None else own)
+
+
+@contextmanager
+def variables_set(values: Mapping[str, str | None]) -> Iterator[None]:
+    """For the whole process, since AMD's plugin reads them there. None unsets one."""
+
+    def apply(changes: Mapping[str, str | None]) -> None:
+        for name, value in changes.items():
+            os.environ[name] = "0" if value is None else value
+            if value is None:  # Windows' C runtime unsets only what it has seen, and not what a DLL has set
+                del os.environ[name]
+
+    with process_lock():
+        original = {name: os.environ.get(name) for name in values}
+        try:
+            apply(values)
+            yield
+        finally:
+            apply(original)
 
 
 def processor() -> str:

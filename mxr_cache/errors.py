@@ -17,6 +17,17 @@ class NotCached(UserError):
     """only_if_cached was set, and going on would take a compile."""
 
 
+class ModelChanged(UserError):
+    """The model on disk is no longer the one that was opened."""
+
+    def __init__(self, text: str = "The model changed while it was in use. Start again, now that it is written."):
+        super().__init__(text)
+
+
+class Uncacheable(Exception):
+    """No entry can serve this model and setup safely."""
+
+
 class Words(NamedTuple):
     """What a message calls each argument: the command has flags, and cached_session() has keywords."""
 

@@ -5,9 +5,11 @@ import json
 import math
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,7 +20,7 @@ from typing import TypeVar
 
 import xxhash
 
-from mxr_cache.errors import UserError
+from mxr_cache.errors import ModelChanged
 
 T = TypeVar("T")
 Files = dict[str, tuple[int, int]]  # name -> size, modification time
@@ -140,8 +142,33 @@ class Watch:
         return any(stamp(path) != earlier for path, earlier in self.stamps.items())
 
     def require_still(self) -> None:
+        """Not even touched: whoever read the files meanwhile has read what we hashed."""
         if self.moved():
-            raise UserError("The model changed while it was in use. Start again, now that it is written.")
+            raise ModelChanged
+
+    def require_same(self) -> None:
+        """A sync client or a virus scanner may have touched the files, but they hold what we hashed."""
+        for path, earlier in self.stamps.items():
+            if (now := stamp(path)) != earlier:
+                if not now or digest(path) != self.digests.get(path):
+                    raise ModelChanged
+                self.stamps[path] = now
+
+
+class Checksums:
+    """The digests of files that may change. Each is taken again only if its file has."""
+
+    def __init__(self, watch: Watch | None = None) -> None:
+        self.known = {path: (watch.stamps[path], found) for path, found in watch.digests.items()} if watch else {}
+
+    def of(self, path: Path) -> str | None:
+        now, (then, found) = stamp(path), self.known.get(path, ((), ""))
+        if not now:
+            return None
+        if now != then:
+            found = digest(path)
+            self.known[path] = now, found
+        return found
 
 
 @contextmanager
@@ -168,3 +195,35 @@ def can_write(file: Path) -> bool:
     with suppress(OSError), open(file, "r+b"):
         return True
     return False
+
+
+class Scratch:
+    """A private temporary folder, which goes with the last reference to this."""
+
+    def __init__(self) -> None:
+        self.path = absolute(tempfile.mkdtemp(prefix="mxr-run-"))
+        weakref.finalize(self, self.remove, self.path, os.getpid())
+
+    @staticmethod
+    def remove(path: Path, maker: int) -> None:
+        if os.getpid() == maker:  # and not a fork of it
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def keep_as_private(folder: Path, originals: Iterable[Path]) -> None:
+    """Let nobody read the folder and its files who may not read all the originals. Windows has no such modes."""
+    with suppress(OSError):  # another user's folder is theirs to protect
+        group, allowed = folder.stat().st_gid, 0o7777
+        for facts in map(os.stat, originals):
+            if not facts.st_mode & stat.S_IROTH:
+                allowed &= 0o7770 if facts.st_mode & stat.S_IRGRP and facts.st_gid == group else 0o7700
+        for path in [folder, *folder.rglob("*")] if allowed != 0o7777 else ():
+            if (mode := stat.S_IMODE(path.lstat().st_mode)) & ~allowed and not path.is_symlink():
+                path.chmod(mode & allowed)
+
+
+def remove_empty_folders(top: Path, names: Iterable[str]) -> None:
+    """Those below `top` that held the files of these names."""
+    for folder in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):  # it holds something of the user's
+            (top / folder).rmdir()

@@ -1,12 +1,21 @@
 """The GPUs that a plugin lists."""
 
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mxr_cache.discovery import load_plugin
+from mxr_cache.environment import VISIBLE_GPUS
 from mxr_cache.errors import UserError
-from mxr_cache.providers import Provider, Traits
+from mxr_cache.providers import MIGRAPHX_EP, Gpu, Provider, Traits
 from mxr_cache_example import Device, adapter_number
+
+Lister = Callable[[Provider], list[Provider]]  # list_gpus(), here or in a child
+DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+MOST_GPUS = 16
 
 
 def real_gpus(entries: list[Device], traits: Traits) -> list[Device]:
@@ -33,6 +42,12 @@ def device_label(entry: Device) -> str:
     )
 
 
+def describe(entry: Device) -> Gpu:
+    facts = entry.device.metadata
+    adapter = adapter_number(entry) if "DxgiAdapterNumber" in facts else None
+    return Gpu(facts.get("Description", entry.device.type.name), adapter, entry.ep_metadata.get("arch"))
+
+
 def list_gpus(plugin: Provider) -> list[Provider]:
     """Register a plugin, and describe each of its GPUs."""
     try:
@@ -46,10 +61,61 @@ def list_gpus(plugin: Provider) -> list[Provider]:
             library=plugin.library or Path(entry.ep_metadata["library_path"]),
             index=index,
             device=device_label(entry),
+            gpu=describe(entry),
+            listed=index,
             position=entries.index(entry),
-            adapter=adapter_number(entry),
             doubtful=plugin.traits.name == "amdgpu" and (len(entries) > 1 or adapter_number(entry) > 0),
-            mirrors=tuple(adapter_number(other) for other in entries if other not in real),
+            mirrors=tuple(describe(other) for other in entries if other not in real),
         )
         gpus.append(gpu)
     return gpus
+
+
+def list_all_gpus(plugin: Provider, lister: Lister) -> list[Provider]:
+    """On Windows the back end walks Windows' list and HIP's side by side, and drops what is then left of HIP's.
+
+    It does list such a GPU if HIP shows it no other, so ask for the next ones singly, each in a process of its own.
+    """
+    gpus = lister(plugin)
+    if plugin.traits != MIGRAPHX_EP or not gpus or os.environ.get(VISIBLE_GPUS):
+        return gpus
+    for number in range(len(gpus), MOST_GPUS):
+        try:
+            (found,) = lister(replace(plugin, visible=number))
+        except (UserError, ValueError):  # HIP has no more
+            break
+        if found.adapter in [gpu.adapter for gpu in gpus]:
+            break
+        gpus.append(found)
+    gpus.sort(key=lambda gpu: gpu.adapter)
+    return [replace(gpu, index=index, doubtful=gpu.doubtful or len(gpus) > 1) for index, gpu in enumerate(gpus)]
+
+
+def entry_of(provider: Provider, entries: list[Device]) -> Device:
+    """The chosen GPU among the entries of this process, which may see other GPUs than the one that chose it."""
+    real = real_gpus(entries, provider.traits)
+    if provider.gpu and provider.gpu.adapter is not None and provider.traits.name == "amdgpu":
+        real = [entry for entry in real if adapter_number(entry) == provider.adapter]
+    else:
+        real = real[provider.listed :]
+    if not real:
+        raise UserError(
+            f"This process has loaded AMD's plugin already, and it does not list adapter {provider.adapter}. Use that "
+            "GPU from a process of its own, and let cached_session() register the plugin."
+        )
+    return real[0]
+
+
+def driver_version(name: str) -> str | None:
+    """Of the display adapter of that name, from Windows' registry."""
+    if sys.platform == "win32":
+        import winreg
+
+        for number in range(4 * MOST_GPUS):  # removed adapters leave gaps
+            with (
+                suppress(OSError),
+                winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, rf"{DISPLAY_ADAPTERS}\{number:04}") as key,
+            ):
+                if winreg.QueryValueEx(key, "DriverDesc")[0] == name:
+                    return str(winreg.QueryValueEx(key, "DriverVersion")[0])
+    return None

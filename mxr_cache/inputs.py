@@ -1,6 +1,7 @@
 """Inputs to run a model on: generated from a seed, or read from the user's file."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -137,3 +138,7 @@ def convert(spec: Input, array: Array) -> Array:
     if converted.dtype.name != array.dtype.name:
         log.warning("The input '%s' was converted from %s to %s.", spec.name, array.dtype.name, target.name)
     return converted
+
+
+def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())

@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mxr_cache.dataflow import downstream_of_random, is_data_shaped, walk
 from mxr_cache.errors import UserError, Words
 
 PROTOBUF_LIMIT = 2 * 2**30
@@ -35,6 +36,8 @@ class Model:
     size: int  # bytes, with those
     half: bool  # it computes in fp16, whatever it returns
     twin_branches: bool  # two subgraphs give a tensor the same name
+    data_shaped: bool  # the values of the inputs can decide a tensor's shape
+    random_outputs: frozenset[str]
     compiled_by: str  # in a context model: the provider, and the files that hold its programs
     programs: tuple[str, ...]
 
@@ -77,13 +80,6 @@ def parse_model(path: Path) -> Any:
     return proto
 
 
-def walk(nodes: Iterable[Any]) -> Iterator[Any]:
-    """The nodes, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        yield from walk(inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
-
-
 def read_model(path: Path, data_folder: Path | None = None) -> Model:
     proto = parse_model(path)
     nodes = list(walk(node for body in (proto.graph, *proto.functions) for node in body.node))
@@ -105,6 +101,8 @@ def read_model(path: Path, data_folder: Path | None = None) -> Model:
         size=path.stat().st_size + sum(((data_folder or path.parent) / name).stat().st_size for name in data),
         half=FLOAT16 in types,
         twin_branches=max(branch_names.values(), default=0) > 1,
+        data_shaped=is_data_shaped(proto, {spec.name for spec in inputs}),
+        random_outputs=frozenset(downstream_of_random(proto.graph.node) & {out.name for out in proto.graph.output}),
         compiled_by=next((c["source"].s.decode(errors="replace") for c in contexts if "source" in c), ""),
         programs=tuple(c["ep_cache_context"].s.decode(errors="replace") for c in apart),
     )

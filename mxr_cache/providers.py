@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.environment import program_variables, with_absolute_files
+from mxr_cache.environment import VISIBLE_GPUS, program_variables, with_absolute_files
 from mxr_cache.errors import FLAGS, UserError, Words
 from mxr_cache.files import absolute
 from mxr_cache.model import Model
@@ -85,20 +85,47 @@ class Wish(NamedTuple):
     words: Words = FLAGS
 
 
+class Gpu(NamedTuple):
+    """A GPU as the report lists it."""
+
+    name: str
+    adapter: int | None  # Windows' number for it
+    arch: str | None = None
+    device: int | None = None  # the number for --device, or None if it cannot be used
+    used: bool = False
+    reason: str | None = None  # why it cannot
+
+
 @dataclass(frozen=True)
 class Provider:
     traits: Traits
     library: Path | None = None
     wheel: str | None = None  # the module that holds the library
-    index: int = 0  # which of its real GPUs
-    device: str | None = None  # that GPU's description
-    position: int = 0  # where the library lists it
-    adapter: int = 0
+    index: int = 0  # which of the machine's real GPUs
+    device: str | None = None  # that GPU's label
+    gpu: Gpu | None = None
+    listed: int = 0  # which of the real GPUs that the library lists: it may drop some
+    position: int = 0  # where it does, mirrors included
+    visible: int | None = None  # the only HIP device that the library may see, if it would else drop this GPU
     doubtful: bool = False  # only a trial shows whether it works
-    mirrors: tuple[int, ...] = ()  # the adapters that were left out
+    mirrors: tuple[Gpu, ...] = ()  # the adapters that were left out
     substitute: bool = False  # it stands in for device 0, which failed
     passed_over: tuple[str, ...] = ()
     fallback_reason: str | None = None
+    gpus: tuple[Gpu, ...] = ()  # all that were seen on the way to this one
+
+    @property
+    def adapter(self) -> int:
+        return (self.gpu and self.gpu.adapter) or 0
+
+    @property
+    def hip_device(self) -> int:
+        """Known only on the back end, which lists its GPUs in HIP's order."""
+        return self.position if self.visible is None else self.visible
+
+    @property
+    def variables(self) -> Options:
+        return {} if self.visible is None else {VISIBLE_GPUS: str(self.visible)}
 
 
 @dataclass(frozen=True)
@@ -109,6 +136,7 @@ class Setup:
     options: Options
     optimization: str = "all"
     settings: Mapping[str, object] = field(default_factory=dict)  # attributes of SessionOptions
+    variables: Options = field(default_factory=program_variables)  # as they were at first, for every later session
 
     @property
     def traits(self) -> Traits:
@@ -120,8 +148,16 @@ class Setup:
 
     def switched_on(self, *endings: str) -> str | None:
         """The option or variable, if any, that has one of these names and is on."""
-        on = [key for key, value in (self.options | program_variables()).items() if value.lower() in ON]
+        on = [key for key, value in (self.options | self.variables).items() if value.lower() in ON]
         return next((key for key in on if key.lower().endswith(endings)), None)
+
+    def read_only(self) -> "Setup":
+        """Where the provider cannot save, it would compile and then raise."""
+        return replace(self, options=self.options | self.traits.read_only)
+
+    def on_cpu(self) -> "Setup":
+        """For the answers that this setup should give."""
+        return Setup(Provider(CPU), {key: value for key, value in self.options.items() if key == DATA_FOLDER})
 
     def cache_bypass(self) -> str | None:
         return self.switched_on("force_recompile", "disable_caching")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnxruntime as ort
-from onnxruntime import InferenceSession as Session
 from onnxruntime import SessionOptions as Settings
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.model import check_model_file, parse_model
 from mxr_cache_example import Device, Options, open_session

@@ -1,19 +1,25 @@
 """Starting a session on a provider, and seeing where its nodes went."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnxruntime as ort
-from onnxruntime import InferenceSession as Session
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.discovery import load_plugin
-from mxr_cache.environment import CACHE_VARIABLE, PROGRAM_VARIABLE, process_lock, program_variables, variables
+from mxr_cache.environment import (
+    PROGRAM_VARIABLE,
+    variables,
+    variables_set,
+)
+from mxr_cache.errors import Uncacheable
 from mxr_cache.files import short_path
-from mxr_cache.gpus import real_gpus
+from mxr_cache.gpus import entry_of
 from mxr_cache.providers import AMDGPU_EP, CPU, DIRECTML, LEVELS, MIGRAPHX_EP, Provider, Setup, Traits
 from mxr_cache_example import Array, Arrays, Device, Options, new_settings, open_session
 
@@ -23,7 +29,7 @@ def choose_device(provider: Provider) -> tuple[Device, Options]:
     device, number = provider.traits.ep_name, provider.index
     if provider.library:
         entries = load_plugin(provider)
-        device = real_gpus(entries, provider.traits)[provider.index]
+        device = entry_of(provider, entries)
         if provider.traits == MIGRAPHX_EP:  # it lists in HIP's order
             number = entries.index(device)
         elif provider.traits != AMDGPU_EP:
@@ -59,25 +65,30 @@ def start_session(
     return setup.traits.recipes[mode](source, settings, device, options, folder)
 
 
-@contextmanager
-def cache_variables_hidden(traits: Traits) -> Iterator[None]:
+def open_in(folder: Path | None, mode: str | None, setup: Setup, model: Path, dims: Mapping[str, int]) -> Session:
+    """Start a session whose only cache is the folder, if there is one."""
+    with own_variables(setup):
+        return start_session(setup, model, dims, mode, provider_path(folder, setup.traits) if folder else "")
+
+
+def own_variables(setup: Setup) -> AbstractContextManager[None]:
     """MIGraphX reads its variables while a session is created, and they win over the options."""
-    if not traits.cache_variable:
-        yield
-        return
-    with process_lock():
-        original = variables(PROGRAM_VARIABLE)
-        try:
-            os.environ.update(program_variables())
-            for name in variables(CACHE_VARIABLE):
-                del os.environ[name]
-            # Native code can set these without os.environ knowing. Windows' C runtime unsets only what it has seen.
-            for name in (traits.cache_variable, "ORT_MIGRAPHX_FORCE_RECOMPILE"):
-                os.putenv(name, "0")
-                os.unsetenv(name)
-            yield
-        finally:
-            os.environ.update(original)
+    if not setup.traits.cache_variable:
+        return nullcontext()
+    hidden = [*variables(PROGRAM_VARIABLE), setup.traits.cache_variable, "ORT_MIGRAPHX_FORCE_RECOMPILE"]
+    return variables_set(dict.fromkeys(hidden) | setup.variables)
+
+
+def provider_path(folder: Path, traits: Traits) -> str:
+    """A name for the folder that reaches the provider intact. Only MIGraphX on Windows is particular."""
+    if sys.platform != "win32" or not traits.cache_option:
+        return str(folder)
+    name = short_path(folder)
+    if not name.isascii():  # 8.3 names can be turned off
+        name = os.path.relpath(folder)
+    if not name.isascii():
+        raise Uncacheable(f"the provider cannot open {folder}; choose a cache folder with an ASCII path")
+    return name
 
 
 class Placement(NamedTuple):
@@ -109,10 +120,18 @@ def placement(session: Session, traits: Traits) -> Placement:
     return Placement(tuple(taken), tuple(left), partitions)
 
 
+def has_open_inputs(session: Session) -> bool:
+    return not all(isinstance(dim, int) for spec in session.get_inputs() for dim in spec.shape)
+
+
 def shapes_can_vary(session: Session, traits: Traits) -> bool:
     """By an open dimension, or by what a node on the CPU makes of the data."""
-    dims = [dim for spec in session.get_inputs() for dim in spec.shape]
-    return not all(isinstance(dim, int) for dim in dims) or bool(placement(session, traits).on_cpu)
+    return has_open_inputs(session) or bool(placement(session, traits).on_cpu)
+
+
+def needs_check(session: Session, traits: Traits) -> bool:
+    """AMD's plugin can mix up a partition's outputs, and can crash beside a node on the CPU."""
+    return bool(traits.cache_option and (len(session.get_outputs()) > 1 or placement(session, traits).on_cpu))
 
 
 def name_outputs(session: Session, values: list[Any]) -> Arrays:

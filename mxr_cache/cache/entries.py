@@ -1,4 +1,4 @@
-"""The entries on disk."""
+"""The entries on disk. mxr_cache/README.md describes their files."""
 
 import json
 import os
@@ -11,12 +11,14 @@ from pathlib import Path
 
 from mxr_cache.cache.keys import Key
 from mxr_cache.files import Files, T, digest, fingerprint, list_files
+from mxr_cache_example import rename
 
 MANIFEST, RECORD, ENTRY_LOCK = "manifest", "manifest.shapes", "manifest.lock"
+FACTS, CHECKED, RECORDED, USED = "manifest.facts", "manifest.checked", "manifest.recorded", "manifest.used"
 ENTRY_NAME = re.compile(r"mxr-[0-9a-f]{8}-[0-9a-f]{16}-[0-9a-f]{8}")
 PROGRAM_NAME = re.compile(r"[0-9a-f]+(-[0-9a-f]+){3,}\.mxr")
 LONGEST_PROGRAM_NAME = 112
-BOOKKEEPING = re.compile(r"manifest(\.shapes)?(\.new|\.lock|\.[0-9a-f]{16,})?")
+BOOKKEEPING = re.compile(r"manifest(\.shapes|\.facts|\.checked|\.recorded)?(\.new|\.lock|\.[0-9a-f]{16,})?")
 UNFINISHED = re.compile(r"optimized\.(onnx|data)|model_ctx(\.onnx|_\w+\.bin)")  # what a killed compile can leave
 
 
@@ -39,6 +41,22 @@ class Record:
     compiling: bool = False  # still set after a kill, when an unlisted program may be half written
     copies: list[str] = field(default_factory=list)  # of the model's own files
 
+    def forget(self, program: str) -> None:
+        self.programs.pop(program, None)
+        self.shapes = {shape: names for shape, names in self.shapes.items() if names and program not in names}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the key holds only as a fingerprint, and the way to the GPU, so that a hit need not search."""
+
+    processor: str
+    gpu: str | None
+    wish: int  # the device that was asked for
+    index: int  # and the one that served
+    hip_device: int
+    visible: int | None
+
 
 def read_sealed(path: Path, form: Callable[..., T]) -> T | None:
     with suppress(OSError, ValueError, TypeError, RecursionError):
@@ -52,29 +70,53 @@ def read_manifest(entry: Path) -> Manifest | None:
     return read_sealed(entry / MANIFEST, Manifest)
 
 
-def sealed(content: Manifest | Record) -> str:
+def read_facts(entry: Path) -> Facts | None:
+    """Entries of releases 1.0 and 1.1 have none."""
+    return read_sealed(entry / FACTS, Facts)
+
+
+def read_record(entry: Path) -> Record:
+    """A record that is damaged or lost vouches for no program. Release 1.0 kept none, and left none of these signs."""
+    if record := read_sealed(entry / RECORD, Record):
+        return record
+    return Record(compiling=any((entry / sign).exists() for sign in (RECORD, RECORDED, FACTS, ENTRY_LOCK)))
+
+
+def mark_used(entry: Path, program: str) -> None:
+    """By the date of an empty folder: a program's own date must stay, since it is the proof of a load."""
+    with suppress(OSError):
+        if (entry / program).exists():
+            (entry / USED).mkdir(exist_ok=True)
+            (entry / USED / program).mkdir(exist_ok=True)
+            os.utime(entry / USED / program, ns=(time.time_ns(),) * 2)
+
+
+def last_use(*paths: Path) -> int:
+    dates, tomorrow = [0], time.time_ns() + 86400 * 10**9
+    for path in paths:
+        with suppress(OSError):  # another process may be removing it
+            dates.append(path.stat().st_mtime_ns)
+    return max(date for date in dates if date < tomorrow)  # a wrong clock must not keep it for ever
+
+
+def sealed(content: Manifest | Record | Facts) -> str:
     return json.dumps([fingerprint(asdict(content)), asdict(content)])
 
 
-def write_sealed(path: Path, content: Manifest | Record) -> None:
+def write_sealed(path: Path, content: Manifest | Record | Facts) -> None:
     new = path.with_name(f"{path.name}.new")
     new.write_text(sealed(content), "ascii")
-    for pause in (0.01, 0.1, 1):
-        with suppress(PermissionError):  # Windows refuses while another process reads the old one
-            return os.replace(new, path)
-        time.sleep(pause)
-    os.replace(new, path)
+    rename(new, path)
 
 
 def entries(cache_dir: Path, prefix: str = "mxr") -> list[Path]:
     """Our entries whose names begin so, the most recently used first."""
-    used, tomorrow = {}, time.time_ns() + 86400 * 10**9
-    for entry in cache_dir.glob(f"{prefix}-*"):
-        with suppress(OSError):  # another process may be removing it
-            if ENTRY_NAME.fullmatch(entry.name) and not entry.is_symlink():
-                date = entry.stat().st_mtime_ns
-                used[entry] = date if date < tomorrow else 0  # a wrong clock must not keep it for ever
-    return sorted(used, key=used.__getitem__, reverse=True)
+    named = [entry for entry in cache_dir.glob(f"{prefix}-*") if ENTRY_NAME.fullmatch(entry.name)]
+    return sorted((entry for entry in named if not os.path.islink(entry)), key=last_use, reverse=True)
+
+
+def new_entry(cache_dir: Path, owner: str, key: Key) -> Path:
+    return cache_dir / f"{owner}-{fingerprint(key)[:16]}-{os.urandom(4).hex()}"
 
 
 def owner_of(entry: Path) -> str:

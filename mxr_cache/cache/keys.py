@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from mxr_cache.environment import FILE_SETTING, processor, program_variables
+from mxr_cache.environment import FILE_SETTING, processor
 from mxr_cache.files import Watch, digest, fingerprint, stamp
 from mxr_cache.providers import OTHER_PLUGIN, Provider, Setup
 
@@ -44,10 +44,10 @@ def model_part(model: Path, watch: Watch) -> str:
 def cache_keys(setup: Setup, model: str, dims: Mapping[str, int], watch: Watch) -> list[Key]:
     """All that changes the program, except external data: the manifest lists that, so a hit need not parse.
 
-    `model` is a model_part(). The first key is the one to store under. The others are how release 1.0 may have
+    `model` is a model_part(). The first key is the one to store under. The others are how earlier releases may have
     spelled the same setup.
     """
-    provider, environment = setup.provider, program_variables()
+    provider, environment = setup.provider, setup.variables
     named = [Path(value) for name, value in (setup.options | environment).items() if FILE_SETTING.search(name)]
     machine = [provider.device, processor(), sys.platform]
     spellings: dict[str, list[object]] = {
@@ -64,8 +64,8 @@ def cache_keys(setup: Setup, model: str, dims: Mapping[str, int], watch: Watch) 
     }
     if provider.substitute:  # or a call for device 0 would find what was stored for another device
         spellings["device"] = [[provider.index, *machine, "in place of device 0"]]
-    elif provider.library and provider.position != provider.index:
-        spellings["device"].append([provider.position, *machine])
+    elif provider.library:
+        spellings["device"] += [[n, *machine] for n in {provider.position, provider.listed} - {provider.index}]
     if sys.platform == "win32" and provider.traits.name == "amdgpu":
         own = dict(environment.items() - SET_BY_PLUGIN.items())
         spellings["environment"] = [own, SET_BY_PLUGIN | own]

@@ -5,12 +5,11 @@ import errno
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from mxr_cache.cache.entries import MANIFEST
 from mxr_cache.cache.request import Request
 
 
@@ -51,9 +50,17 @@ def flock(file: IO[bytes], exclusive: bool) -> None:
 
 
 @contextmanager
-def in_use(entry: Path) -> Iterator[None]:
-    """Keeps discard() away: by a shared lock on the manifest, and on Windows by merely having it open."""
-    with open(entry / MANIFEST, "rb") as manifest:
+def in_use(path: Path) -> Iterator[None]:
+    """Keeps remove_unless_in_use() away: by a shared lock, and on Windows by merely having the file open."""
+    with open(path, "rb") as file:
         with suppress(OSError):
-            flock(manifest, exclusive=False)
+            flock(file, exclusive=False)
         yield
+
+
+def remove_unless_in_use(path: Path) -> None:
+    """Raises OSError if it is in use."""
+    with ExitStack() as stack, suppress(FileNotFoundError):
+        if sys.platform != "win32":
+            flock(stack.enter_context(open(path, "r+b")), exclusive=True)
+        path.unlink()

@@ -2,82 +2,27 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxruntime import InferenceSession as Session
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.cache.attempt import Opened, open_cached, open_somehow
-from mxr_cache.cache.entries import entries, read_manifest
-from mxr_cache.cache.keys import provider_parts
+from mxr_cache.cache.choosing import choose_provider, open_stored
+from mxr_cache.cache.fallback import open_somehow
 from mxr_cache.cache.request import (
     HARMLESS_SETTINGS,
     Request,
     count_argument,
     mapping_argument,
     path_argument,
+    seconds_argument,
     settings_argument,
     word_argument,
 )
-from mxr_cache.children import Children, can_start_children
-from mxr_cache.environment import child_environment
-from mxr_cache.errors import KEYWORDS, UserError
-from mxr_cache.files import temporary_folder
-from mxr_cache.gpus import list_gpus
-from mxr_cache.providers import AMDGPU_EP, LEVELS, PROVIDERS, Provider, Setup, Wish, make_setup
+from mxr_cache.errors import KEYWORDS
+from mxr_cache.providers import LEVELS, PROVIDERS, Provider, Setup, Wish, make_setup
 from mxr_cache.search import Search
 from mxr_cache.sessions import placement
-from mxr_cache.trial import TRIAL_SECONDS, list_in_child, prove_in_child, trial_of
-from mxr_cache_example import Options
-
-SetupMaker = Callable[[Provider], Setup]
-
-
-def open_stored(request: Request, search: Search, setup_for: SetupMaker) -> tuple[Setup, Opened] | None:
-    """An entry shows which library and GPU worked, so a hit needs no trial. Only the newest package counts."""
-    if not search.plugins or search.plugins[0].traits.name != "amdgpu":
-        return None
-    stored = {manifest.key.get("provider") for manifest in map(read_manifest, entries(request.cache_dir)) if manifest}
-
-    def list_if_stored(plugin: Provider) -> list[Provider]:
-        """Register no library in vain: with two of AMD's in a process, device tensors fail."""
-        with suppress(OSError):
-            if not plugin.wheel and stored.isdisjoint(provider_parts(plugin)):
-                return []
-        return list_gpus(plugin)
-
-    for gpu in search.candidates(search.plugins[0], list_if_stored):
-        with suppress(Exception):  # whatever is wrong comes up again on the way to a compile
-            setup = setup_for(gpu)
-            return setup, open_cached(request, setup, build=False)
-    return None
-
-
-def choose_provider(search: Search, options: Options, compiles: bool) -> Provider:
-    """The command's choice, with no more child processes than it needs."""
-    alone = not can_start_children()
-
-    def lister(plugin: Provider) -> list[Provider]:
-        if alone or search.wish.device == 0 or plugin.traits.name != "amdgpu":
-            return list_gpus(plugin)
-        with temporary_folder() as scratch:  # amdgpu-ep is likely to fail here, so keep it out of this process
-            return list_in_child(Children(scratch, child_environment(), TRIAL_SECONDS), plugin)
-
-    def prove(gpu: Provider) -> None:
-        if not (gpu.doubtful and compiles):
-            return
-        with temporary_folder() as scratch:
-            if not alone:
-                return prove_in_child(Children(scratch, child_environment(), TRIAL_SECONDS), options, gpu)
-            if gpu.traits == AMDGPU_EP and gpu.adapter:
-                raise UserError("amdgpu-ep can abort the process on this adapter, and no child process can try it")
-            try:
-                trial_of(gpu, options, scratch)()
-            except Exception as error:
-                raise UserError(str(error)) from error
-
-    return search.choose(lister, prove)
 
 
 def report_surprises(request: Request, setup: Setup, session: Session) -> None:
@@ -109,16 +54,20 @@ def cached_session(
     settings: Mapping[str, object] | None = None,
     max_bytes: int | None = None,
     only_if_cached: bool = False,
+    timeout: float | None = None,
+    resident: int | None = None,
 ) -> Session:
     """Open `model`, compiling it only if `cache_dir` has no intact program for exactly this model and setup.
 
     `settings` holds attributes of SessionOptions that cannot shape the program, such as threads. `max_bytes` bounds
-    all our entries in the folder. `only_if_cached` raises NotCached rather than compile, here or from run(). The
-    other keywords mean what the flags mean; a dimension that is not in `dims` stays open.
+    all our entries in the folder. `only_if_cached` raises NotCached rather than compile, here or from run().
+    `timeout` is the seconds that one compile may take. `resident` is how many input shapes stay loaded. The other
+    keywords mean what the flags mean; a dimension that is not in `dims` stays open.
 
     If the cache cannot be used, the session is an uncached one. The logger "mxr_cache_example" reports hits and
     misses as INFO, and an uncached session or a move to the CPU as WARNING. Raises UserError for a bad model or
-    argument, or an installed plugin that cannot work.
+    argument, for an installed plugin that cannot work, and for a compile that crashes, fails or answers wrongly.
+    With open dimensions the compiles, and so those errors, come in run().
     """
     request = Request(
         path_argument("model", model),
@@ -126,6 +75,8 @@ def cached_session(
         {name: count_argument(f"dims[{name!r}]", size) for name, size in mapping_argument("dims", dims).items()},
         None if max_bytes is None else count_argument("max_bytes", max_bytes),
         bool(only_if_cached),
+        None if timeout is None else seconds_argument("timeout", timeout),
+        None if resident is None else count_argument("resident", resident, least=1),
     )
     library = None if ep_library is None else path_argument("ep_library", ep_library)
     wish = Wish(word_argument("provider", provider, PROVIDERS), library, count_argument("device", device), KEYWORDS)

@@ -1,9 +1,10 @@
 """The arguments of cached_session(), checked."""
 
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from mxr_cache.errors import UserError, log, printable
-from mxr_cache.files import absolute
+from mxr_cache.files import Scratch, absolute
 
 HARMLESS_SETTINGS = (
     "intra_op_num_threads", "inter_op_num_threads", "execution_mode", "enable_cpu_mem_arena", "enable_mem_pattern",
@@ -28,9 +29,18 @@ class Request:
     dims: dict[str, int]
     max_bytes: int | None = None
     only_if_cached: bool = False
+    timeout: float | None = None
+    resident: int | None = None
+    scratch: Scratch | None = None  # the temporary folder that has taken the place of the caller's
 
     def log(self, level: int, text: str) -> None:
-        log.log(level, "%s", printable(f"{text} [{self.model}]"))
+        if level > logging.INFO or not self.scratch:  # a hit or a miss there is no news
+            log.log(level, "%s", printable(f"{text} [{self.model}]"))
+
+    def in_scratch(self) -> "Request":
+        """Where the caller's cache cannot be written, a child still needs a folder to compile into."""
+        scratch = Scratch()
+        return replace(self, cache_dir=scratch.path, scratch=scratch)
 
 
 def path_argument(keyword: str, value: Any) -> Path:
@@ -40,10 +50,16 @@ def path_argument(keyword: str, value: Any) -> Path:
     raise UserError(f"`{keyword}` must be a path, as a str or a Path, not {type(value).__name__}.")
 
 
-def count_argument(keyword: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
-        raise UserError(f"`{keyword}` cannot be {value!r}. Give a whole number, 0 or more.")
+def count_argument(keyword: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UserError(f"`{keyword}` cannot be {value!r}. Give a whole number, {least} or more.")
     return int(value)
+
+
+def seconds_argument(keyword: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
+        raise UserError(f"`{keyword}` cannot be {value!r}. Give a number of seconds above 0, or None.")
+    return float(value)
 
 
 def word_argument(keyword: str, value: object, words: Iterable[str]) -> str:

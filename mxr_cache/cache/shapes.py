@@ -1,10 +1,10 @@
-"""The programs of an entry with open dimensions."""
+"""The programs of an entry with open dimensions: which shape has which, and whether they are intact."""
 
-import contextlib
+import copy
 import logging
-import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,168 +13,212 @@ from mxr_cache.cache.entries import (
     MANIFEST,
     PROGRAM_NAME,
     RECORD,
+    RECORDED,
     Manifest,
     Record,
-    read_sealed,
+    last_use,
+    mark_used,
+    read_record,
     write_sealed,
 )
-from mxr_cache.cache.locks import compile_lock
+from mxr_cache.cache.locks import compile_lock, in_use
+from mxr_cache.cache.padding import Shapes
 from mxr_cache.cache.request import Request
-from mxr_cache.cache.sweep import make_room, prune, require_room
-from mxr_cache.errors import NotCached
-from mxr_cache.files import T, digest, stamp
+from mxr_cache.cache.source import Source
+from mxr_cache.cache.sweep import make_room, require_room
+from mxr_cache.files import Checksums, Files, keep_as_private, list_files, matching
+from mxr_cache.inputs import describe_shapes
 
 MANY_SHAPES = 8
 REFUSED = "the provider refused the stored program, as it does after an update of MIGraphX, and compiled again"
-Shapes = dict[str, tuple[int, ...]]  # of one run's inputs
 
 
-class Hashed(NamedTuple):
-    stamp: tuple[int, ...]  # of the file, when its digest was taken
-    digest: str
+def shape_name(shapes: Shapes) -> str:
+    """Records hold these names, so their form must not change."""
+    return describe_shapes(dict(sorted(shapes.items())))
+
+
+class Lease:
+    """The programs that a shape may load, found intact. Its own are safe from the sweep until release()."""
+
+    def __init__(self, entry: Path = Path(), names: Iterable[str] = ()) -> None:
+        self.entry, self.names, self.pins = entry, list(names), ExitStack()
+        self.found: dict[str, tuple[str, int]] = {}  # the digest and date of each, and of others that it may load
+        self.size = 0
+        for name in self.names:
+            with suppress(FileNotFoundError):  # which its checksum will show
+                self.pins.enter_context(in_use(entry / name))
+                self.size += (entry / name).stat().st_size
+
+    def release(self) -> None:
+        self.pins.close()
+        for name in self.names:
+            mark_used(self.entry, name)
+
+
+class Catalog(NamedTuple):
+    """A record, with what follows from it."""
+
+    record: Record
+    unowned: list[str]  # the programs that no shape is known to have written
+
+    @classmethod
+    def of(cls, record: Record) -> "Catalog":
+        owned = {name for names in record.shapes.values() for name in names or ()}
+        return cls(record, sorted(record.programs.keys() - owned))
 
 
 class ShapeStore:
-    """The programs that the provider loads and writes during run(), in an entry with open dimensions.
+    """A program's name tells nothing, so a shape's programs are the files that appear while it holds the lock."""
 
-    Their names tell nothing, so a shape's programs are the files that appear while it runs under the entry's lock.
-    """
+    def __init__(self, entry: Path, manifest: Manifest, request: Request, source: Source, writable: bool) -> None:
+        self.entry, self.manifest, self.request, self.source, self.writable = entry, manifest, request, source, writable
+        self.catalog = Catalog.of(read_record(entry))  # replaced whole, since threads read it with no lock
+        self.checksums = Checksums()
+        self.added = self.last_change = 0
+        self.warned = False
+        if not (entry / RECORDED).exists():  # of an earlier release
+            if not (entry / RECORD).exists():
+                self.save(self.repaired(self.catalog.record))  # before the lock's file would pass for a sign
+            with suppress(OSError):
+                (entry / RECORDED).touch()
 
-    def __init__(self, entry: Path, manifest: Manifest, request: Request, size: int, writable: bool) -> None:
-        self.entry, self.manifest, self.request, self.size, self.writable = entry, manifest, request, size, writable
-        self.record = self.read_record()
-        self.hashed: dict[str, Hashed] = {}  # by program
-        self.whole_graph = False  # with nodes on the CPU, the data can decide which program a run loads
-        self.warned, self.last_change = False, 0
-        if not (entry / RECORD).exists():  # release 1.0 kept no record
-            with self.lock():
-                self.repair()
-                self.save()
+    def lock(self) -> AbstractContextManager[object]:
+        if not (self.entry / MANIFEST).exists():
+            raise OSError(f"{self.entry} was deleted")
+        return compile_lock(self.entry / ENTRY_LOCK, self.request) if self.writable else nullcontext()
 
-    def lock(self) -> contextlib.AbstractContextManager[object]:
-        if not self.writable:
-            return contextlib.nullcontext()
-        self.entry.mkdir(parents=True, exist_ok=True)  # someone may have cleared the cache
-        return compile_lock(self.entry / ENTRY_LOCK, self.request)
-
-    def read_record(self) -> Record:
-        """A damaged record vouches for no program."""
-        return read_sealed(self.entry / RECORD, Record) or Record(compiling=(self.entry / RECORD).exists())
-
-    def save(self) -> None:
+    def save(self, record: Record) -> None:
+        self.catalog = Catalog.of(copy.deepcopy(record))
         if self.writable:
-            write_sealed(self.entry / RECORD, self.record)
+            write_sealed(self.entry / RECORD, record)
 
-    def added_files(self) -> list[str]:
-        return [file.name for file in self.entry.glob("*.mxr") if file.name not in self.manifest.files]
+    def current(self) -> Record:
+        """Another process may have added to it. In a read-only entry, ours has more."""
+        if self.writable or (self.entry / RECORD).exists():
+            return read_record(self.entry)
+        return copy.deepcopy(self.catalog.record)
 
-    def all_programs(self) -> set[str]:
-        """Those in the record, and those on disk that have the provider's kind of name."""
-        return {*self.record.programs, *filter(PROGRAM_NAME.fullmatch, self.added_files())}
+    def on_disk(self) -> Files:
+        """The files that have the provider's kind of name, less those that the manifest vouches for."""
+        files = list_files(self.entry).items()
+        return {name: fact for name, fact in files if PROGRAM_NAME.fullmatch(name) and name not in self.manifest.files}
 
-    def stamps(self) -> dict[str, tuple[int, ...]]:
-        return {name: stamp(self.entry / name) for name in self.added_files()}
-
-    def digest(self, name: str) -> str | None:
-        now = stamp(self.entry / name)
-        if not now:
-            return None
-        if name not in self.hashed or self.hashed[name].stamp != now:
-            self.hashed[name] = Hashed(now, digest(self.entry / name))
-        return self.hashed[name].digest
-
-    def checked_programs(self, shape: str) -> list[str] | None:
-        """The programs that this shape may load, if it is stored and they are all intact."""
-        if shape not in self.record.shapes:
-            return None
-        names = self.record.shapes[shape] or sorted(self.all_programs())
-        return names if all(self.digest(name) == self.record.programs.get(name, "") for name in names) else None
-
-    def repair(self) -> None:
-        """Check every program, since a new shape may load any. Take in those that release 1.0 wrote."""
-        self.record = record = self.read_record()
-        for name in sorted(self.all_programs()):
-            found = self.digest(name)
+    def repaired(self, record: Record) -> Record:
+        """Check every program, since a new shape may load any. Take in those that were written without us."""
+        record = copy.deepcopy(record)
+        for name in sorted({*record.programs, *self.on_disk()}):
+            found = self.checksums.of(self.entry / name)
             if found and name not in record.programs and not record.compiling:
                 record.programs[name] = found
             elif found != record.programs.get(name, ""):
                 self.request.log(logging.WARNING, f"{self.entry / name} is missing, damaged or half written")
                 (self.entry / name).unlink(missing_ok=True)
-                record.programs.pop(name, None)
-                record.shapes = {shape: names for shape, names in record.shapes.items() if names and name not in names}
+                record.forget(name)
         record.compiling = False
+        return record
 
-    def run(self, shapes: Shapes | None, call: Callable[[], T]) -> T:
-        """Make a call on input shapes other than the last ones. Raises OSError where the cache cannot serve it."""
-        shape = "" if shapes is None else ", ".join(f"{name} {list(shapes[name])}" for name in sorted(shapes))
-        names = self.checked_programs(shape)
-        if names is None:
-            self.record = self.read_record()  # another process may have stored it
-            names = self.checked_programs(shape)
-        if names is None:
-            return self.run_new(shape, call)
-        result = call()
-        for name in names:
-            if stamp(self.entry / name) != self.hashed[name].stamp:
-                self.accept_recompile(name)
-        return result
+    def lease(self, shape: str) -> Lease | None:
+        """If the shape is stored, and all that it may load is intact."""
+        lease = self.lease_by(self.catalog, shape)
+        if not lease:
+            self.catalog = Catalog.of(self.current())
+            lease = self.lease_by(self.catalog, shape)
+        return lease
 
-    def run_new(self, shape: str, call: Callable[[], T]) -> T:
-        if self.request.only_if_cached:
-            raise NotCached(f"{self.request.model} has no intact program for the inputs {shape}.")
+    def lease_by(self, catalog: Catalog, shape: str, pin: bool = True) -> Lease | None:
+        record = catalog.record
+        if shape not in record.shapes:
+            return None
+        own = record.shapes[shape]
+        lease = Lease(self.entry, own if own and pin else ())
+        suspects = [*own, *catalog.unowned] if own else [*record.programs, *self.on_disk()]
+        if self.vouch(lease, record, suspects):
+            return lease
+        lease.pins.close()
+        return None
+
+    def vouch(self, lease: Lease, record: Record, names: Iterable[str]) -> bool:
+        """Note these programs in the lease, if they are intact, and so are those that every session loads."""
+        expected = {name: record.programs.get(name, "") for name in names}
+        expected |= {name: self.manifest.files[name] for name in matching(self.manifest.files, "*.mxr")}
+        for name, checksum in expected.items():
+            lease.found[name] = checksum, last_use(self.entry / name)
+            if self.checksums.of(self.entry / name) != checksum:
+                return False
+        return True
+
+    def confirm(self, lease: Lease) -> None:
+        """After a load. Raises OSError if a program was damaged meanwhile; a rewrite by the provider is taken in."""
+        for name, (checksum, date) in lease.found.items():
+            found = self.checksums.of(self.entry / name)
+            if found in (checksum, None):
+                continue
+            if last_use(self.entry / name) == date or name in self.manifest.files:
+                raise OSError(f"{self.entry / name} changed while it was being loaded")
+            self.request.log(logging.INFO, f"miss: {REFUSED}")
+            with self.lock():
+                record = self.current()
+                alone = record.programs.get(name) == checksum  # or two may have written it at once
+                record.programs[name] = found if alone and found else "written twice"  # which repaired() removes
+                self.save(record)
+
+    @contextmanager
+    def repairing(self) -> Iterator[Record]:
         with self.lock():
-            self.repair()
-            is_new = shape not in self.record.shapes  # whoever held the lock may have stored it
-            if is_new and shape:
-                self.announce(shape)
-            sweeps = self.writable and (self.entry / MANIFEST).exists()  # a cleared entry would sweep itself away
-            if is_new and sweeps:
-                make_room(self.request.cache_dir, {}, self.size)
-                require_room(self.entry, self.size)
-            before, self.record.compiling = self.stamps(), True
-            self.save()
-            try:
-                result = call()
-            finally:
-                written = [name for name, now in self.stamps().items() if now != before.get(name)]
-                self.record.programs |= {name: self.digest(name) or "" for name in written}
-                self.record.compiling = False
-                self.save()
-            if is_new and shape and self.writable:
-                self.record.shapes[shape] = written if written and self.whole_graph else None
-                self.save()
-        if written and sweeps:
-            prune(self.request, {})
-        return result
+            record = self.repaired(self.current())
+            self.save(record)
+            yield record
 
-    def take_in_strays(self) -> None:
+    @contextmanager
+    def writing(self, record: Record, shape: str) -> Iterator[list[str]]:
+        """Within repairing(), let the provider compile. The list gets what it wrote. A failure removes that again."""
+        if self.writable:
+            make_room(self.request.cache_dir, {}, self.source.size)
+            require_room(self.entry, self.source.size)
+        if shape and shape not in record.shapes:
+            unless = ", unless a stored program fits" if self.catalog.unowned else ""
+            self.request.log(logging.INFO, f"miss: compiling for the inputs {shape}{unless}")
+            self.warn_of_many(len(record.programs))
+        before = self.on_disk()
+        written: list[str] = []
+        self.save(replace(record, compiling=True))
+        try:
+            yield written
+        except BaseException:
+            with suppress(OSError):
+                for name, _ in self.on_disk().items() - before.items():
+                    (self.entry / name).unlink()
+                    record.forget(name)
+                self.save(record)
+            raise
+        keep_as_private(self.entry, self.source.originals.values())
+        written += sorted(name for name, _ in self.on_disk().items() - before.items())
+        record.programs |= {name: self.checksums.of(self.entry / name) or "" for name in written}
+        self.added += len(written)
+        self.save(record)
+
+    def take_in_strays(self) -> Lease | None:
         """Where the data decides a partition's shape, any run may have compiled. Checksum that at once."""
-        with suppress(OSError):
-            changed, self.last_change = self.last_change, os.stat(self.entry).st_mtime_ns
-            if changed == self.last_change or not self.writable:
-                return
-            record = self.read_record()
-            strays = set(filter(PROGRAM_NAME.fullmatch, self.added_files())) - record.programs.keys()
-            if strays and not record.compiling:
-                self.request.log(logging.INFO, "miss: compiled for a shape that depends on the data")
-                with self.lock():
-                    self.repair()
-                    self.save()
+        change = last_use(self.entry)
+        if change == self.last_change or not self.writable:
+            return None
+        record = self.current()
+        if record.compiling:  # whoever is will take in all that is new
+            return None
+        strays = self.on_disk().keys() - record.programs.keys()
+        self.last_change = change
+        if not strays:
+            return None
+        self.request.log(logging.INFO, "miss: compiled for a shape that depends on the data")
+        keep_as_private(self.entry, self.source.originals.values())
+        with self.repairing():
+            self.warn_of_many(len(record.programs))
+            self.added += len(strays)
+            return Lease(self.entry, strays)
 
-    def announce(self, shape: str) -> None:
-        own = {name for names in self.record.shapes.values() for name in names or ()}
-        unless = ", unless a stored program fits" if self.record.programs.keys() - own else ""
-        self.request.log(logging.INFO, f"miss: compiling for the inputs {shape}{unless}")
-        if len(self.record.programs) >= MANY_SHAPES and not self.warned:
+    def warn_of_many(self, stored: int) -> None:
+        if max(stored, self.added) >= MANY_SHAPES and not self.warned:
             self.warned = True
             advice = "Each input shape costs a compile and a file: pad the inputs to a few sizes"
-            self.request.log(logging.WARNING, f"{len(self.record.programs)} programs are stored already. {advice}")
-
-    def accept_recompile(self, name: str) -> None:
-        self.request.log(logging.INFO, f"miss: {REFUSED}")
-        with self.lock():
-            self.record = self.read_record()
-            alone = self.record.programs.get(name) == self.hashed[name].digest  # or two may have written it at once
-            trusted = self.digest(name) if alone else None
-            self.record.programs[name] = trusted or "written twice"  # no digest equals that, so repair() removes it
-            self.save()
+            self.request.log(logging.WARNING, f"{max(stored, self.added)} programs are compiled already. {advice}")

@@ -4,14 +4,28 @@ import errno
 import logging
 import os
 import shutil
-import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from mxr_cache.cache.entries import MANIFEST, RECORD, entries, our_files, owner_of, read_manifest
-from mxr_cache.cache.locks import flock, locked
+from mxr_cache.cache.entries import (
+    ENTRY_LOCK,
+    MANIFEST,
+    RECORD,
+    USED,
+    Record,
+    entries,
+    last_use,
+    our_files,
+    owner_of,
+    read_manifest,
+    read_sealed,
+    write_sealed,
+)
+from mxr_cache.cache.locks import locked, remove_unless_in_use
 from mxr_cache.cache.request import Request
+from mxr_cache.files import matching, remove_empty_folders
 
 KEEP_SETUPS, KEEP_SUPERSEDED = 64, 2  # entries per model path: of the model as it is now, and of earlier versions
 SPARE_BYTES = 2**16  # of disk space, for the manifest and the record
@@ -21,17 +35,30 @@ def discard(entry: Path) -> bool:
     """Remove our files from an entry, unless a session is using it. Returns whether they went."""
     names = sorted(our_files(entry), key=lambda name: name == RECORD)  # the record names the rest, so it goes last
     try:
-        with ExitStack() as stack:
-            if sys.platform != "win32" and MANIFEST in names:
-                flock(stack.enter_context(open(entry / MANIFEST, "r+b")), exclusive=True)
-            for name in (MANIFEST, *names):  # Windows refuses the first while a session has it open
-                (entry / name).unlink(missing_ok=True)
+        remove_unless_in_use(entry / MANIFEST)
+        for name in names:
+            (entry / name).unlink(missing_ok=True)
     except OSError:
         return False
-    for folder in sorted({Path(), *(parent for name in names for parent in Path(name).parents)}, reverse=True):
-        with suppress(OSError):  # it holds something of the user's
-            (entry / folder).rmdir()
+    marks = [f"{USED}/{mark.name}/any" for mark in (entry / USED).glob("*.mxr")] + [f"{USED}/any"]
+    remove_empty_folders(entry.parent, [f"{entry.name}/{name}" for name in names + marks])
     return True
+
+
+def evict(entry: Path, program: str) -> bool:
+    """Remove one shape's program, unless a session has it loaded or the entry is compiling. Returns whether it went."""
+    with suppress(OSError):
+        dates = entry.stat()
+        with locked(entry / ENTRY_LOCK, None) as held:
+            if not held:
+                return False
+            remove_unless_in_use(entry / program)
+            if record := read_sealed(entry / RECORD, Record):
+                record.forget(program)
+                write_sealed(entry / RECORD, record)
+        remove_empty_folders(entry, [f"{USED}/{program}/any"])
+        os.utime(entry, ns=(dates.st_atime_ns, dates.st_mtime_ns))  # this was no use of it
+    return not (entry / program).exists()
 
 
 def sweep(cache_dir: Path, versions: Mapping[str, object]) -> tuple[list[Path], list[Path]]:
@@ -64,12 +91,11 @@ def make_room(cache_dir: Path, versions: Mapping[str, object], size: int) -> Non
 
 def require_room(folder: Path, size: int, name_length: int = 25) -> None:
     """Raise OSError now, rather than after a compile."""
-    folder.mkdir(parents=True, exist_ok=True)
     trial = folder / f"manifest.{os.urandom(8).hex()}".ljust(name_length, "0")
     try:
         trial.touch(exist_ok=False)
     except OSError as error:
-        if error.errno in (errno.ENAMETOOLONG, errno.ENOENT):
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOENT) and folder.is_dir():
             raise OSError(
                 f"{folder} leaves no room for a program's name in the path limit; use a shorter one"
             ) from None
@@ -89,10 +115,34 @@ def prune(request: Request, versions: Mapping[str, object]) -> None:
             request.log(logging.WARNING, f"Over {KEEP_SETUPS} setups share this cache, so {entry.name} goes")
             discard(entry)
         return
-    sizes = {entry: sum(size for size, _ in our_files(entry).values()) for entry in superseded + live}
-    excess = sum(sizes.values()) - request.max_bytes
-    for entry, size in sizes.items():
-        if excess > 0 and discard(entry):
-            excess -= size
-    if excess > 0:
+    if (excess := shrink(superseded, live, request.max_bytes)) > 0:
         request.log(logging.WARNING, f"The cache is {excess} bytes over max_bytes, since what is left is in use")
+
+
+class Candidate(NamedTuple):
+    """Something that can go. Superseded entries sort first, then the least recently used."""
+
+    live: bool
+    used: int
+    whole: bool  # an entry comes after its own programs
+    entry: Path
+    program: str = ""
+
+
+def shrink(superseded: list[Path], live: list[Path], max_bytes: int) -> int:
+    """Returns by how many bytes the entries are still too large."""
+    sizes = {entry: {name: size for name, (size, _) in our_files(entry).items()} for entry in superseded + live}
+    excess = sum(sum(files.values()) for files in sizes.values()) - max_bytes
+    candidates = []
+    for entry in sizes if excess > 0 else ():
+        manifest, is_live = read_manifest(entry), entry in live
+        added = sizes[entry].keys() - manifest.files.keys() if manifest and manifest.open else ()
+        used = {name: last_use(entry / name, entry / USED / name) for name in matching(added, "*.mxr")}
+        candidates += [Candidate(is_live, date, False, entry, name) for name, date in used.items()]
+        candidates.append(Candidate(is_live, max([last_use(entry), *used.values()]), True, entry))
+    for candidate in sorted(candidates):
+        if excess > 0 and candidate.whole and discard(candidate.entry):
+            excess -= sum(sizes[candidate.entry].values())
+        elif excess > 0 and not candidate.whole and evict(candidate.entry, candidate.program):
+            excess -= sizes[candidate.entry].pop(candidate.program)
+    return excess

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
-from onnxruntime import InferenceSession as Session
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.advice import advise
-from mxr_cache.cache.attempt import open_somehow
+from mxr_cache.cache.fallback import open_somehow
 from mxr_cache.cache.request import Request
 from mxr_cache.children import can_start_children, keep_until_exit, load_message, save_message
 from mxr_cache.compare import same_bits

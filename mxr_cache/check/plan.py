@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from mxr_cache.advice import crash_beside_cpu
 from mxr_cache.check.measure import Job, Start, measure
 from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.children import Children, Failure, load_message
@@ -63,8 +64,7 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
     crashed_on_amd = result.died and not result.exhausted and job.setup.traits.name == "amdgpu"
     if crashed_on_amd and placed and placed.on_cpu:
-        operators = ", ".join(sorted(set(placed.on_cpu)))
-        text += f". AMD's plugin can crash where the GPU feeds a node on the CPU: replace {operators}"
+        text += f". {crash_beside_cpu(placed.on_cpu)}"
     if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
         return replace(result, text=f"{text} (No space left)", exhausted=True)
     return replace(result, text=text)
@@ -73,7 +73,3 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
 def last_placement(job: Job) -> Placement | None:
     """Of the last start, if it got as far as having a session."""
     return cast(Placement, load_message(job.placement_file)) if job.placement_file.exists() else None
-
-
-def describe_shapes(shapes: dict[str, list[int]]) -> str:
-    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())

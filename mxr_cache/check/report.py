@@ -6,11 +6,12 @@ from typing import Any
 
 import onnxruntime as ort
 
-from mxr_cache.check.plan import Findings, describe_shapes
+from mxr_cache.check.plan import Findings
 from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.compare import Match
 from mxr_cache.environment import program_variables
 from mxr_cache.errors import printable
+from mxr_cache.inputs import describe_shapes
 from mxr_cache.providers import Provider
 from mxr_cache_example import __version__
 

@@ -8,13 +8,14 @@ from mxr_cache.check.audit import audit_file, audit_folder
 from mxr_cache.check.keeping import keep
 from mxr_cache.check.measure import Start
 from mxr_cache.check.modes import mode_of, ruled_out, shapes_depend_on_data
-from mxr_cache.check.plan import Findings, Plan, describe_shapes, last_placement, run_start
+from mxr_cache.check.plan import Findings, Plan, last_placement, run_start
 from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, judge_against_cpu, timing_of
 from mxr_cache.children import Failure
 from mxr_cache.compare import Match
 from mxr_cache.errors import Symptom, UserError, log, symptoms
 from mxr_cache.files import list_files, matching
-from mxr_cache.providers import CPU, DATA_FOLDER, Provider, Setup
+from mxr_cache.inputs import describe_shapes
+from mxr_cache.providers import CPU
 from mxr_cache_example import backdate
 
 
@@ -70,8 +71,7 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
 
 def compare_with_cpu(plan: Plan, reference: Reference) -> Match | None:
     """A fresh compile can itself be wrong, and then every mode agrees with it."""
-    shared = {key: value for key, value in plan.job.setup.options.items() if key == DATA_FOLDER}
-    job = replace(plan.job, setup=Setup(Provider(CPU), shared), folder=plan.work / "cpu", runs=0)
+    job = replace(plan.job, setup=plan.job.setup.on_cpu(), folder=plan.work / "cpu", runs=0)
     cpu = run_start(plan, "comparing with the CPU", job, pinned=False)
     if isinstance(cpu, Failure):
         log.warning("The CPU cannot run this model, so nothing checks the fresh compile itself: %s", cpu.text)

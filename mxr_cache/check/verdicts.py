@@ -7,7 +7,8 @@ from typing import NamedTuple
 from mxr_cache.advice import advise
 from mxr_cache.check.measure import Latency, Start
 from mxr_cache.children import Failure
-from mxr_cache.compare import RANDOM_OPERATOR, Match, Tolerance, compare, worst
+from mxr_cache.compare import Match, Tolerance, compare, worst
+from mxr_cache.dataflow import RANDOM_OPERATOR
 from mxr_cache.files import Files, matching
 from mxr_cache.model import Model
 from mxr_cache.providers import CPU, Setup

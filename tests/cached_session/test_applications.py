@@ -47,7 +47,10 @@ def test_c8_a_wait_is_logged_while_it_lasts(standin, model, cache):
 @posix
 @pytest.mark.parametrize("batch", [1, "N"])
 def test_l5_a_kill_on_a_volume_without_locks(standin, cache, tmp_path, batch):
-    model, killing = models.dense(tmp_path / "model.onnx", batch=batch), standin.with_env(STANDIN_FAULT="kill:compile")
+    model, killing = (
+        models.dense(tmp_path / "model.onnx", batch=batch),
+        standin.with_env(STANDIN_FAULT="kill_application:compile"),
+    )
     assert finish(start_app(killing, model, cache, scenario="without_locks", host="one")).code
     seen = [app(standin, model, cache, scenario="without_locks", host="two") for _ in range(2)]
     assert seen[0]["y"] == seen[1]["y"] == [expected(0)] and seen[1]["outcomes"] == ["hit"]

@@ -61,7 +61,7 @@ def test_a_kill_before_each_file_operation(backend, model, tmp_path):
 @pytest.mark.windows
 def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
-    assert finish(start_app(standin.with_env(STANDIN_FAULT="kill:save"), model, cache)).code != 0
+    assert finish(start_app(standin.with_env(STANDIN_FAULT="kill_application:save"), model, cache)).code != 0
     assert list(cache.glob("*/*.mxr"))
     assert app(standin, model, cache)["y"] == [expected(0)] and len(entries(cache)) == 1
 

@@ -15,10 +15,11 @@ from support.harness import CPU, ODD, ROOT, app, contents, entries, finish, make
 from support.models import FLOAT, expected, node, tensor
 
 import mxr_cache_example as script
+from mxr_cache import sessions
 from mxr_cache.cache import keys
-from mxr_cache.cache.attempt import open_in
 from mxr_cache.files import digest
 from mxr_cache.providers import AMDGPU_EP, Provider, Setup
+from mxr_cache.sessions import open_in
 
 
 @pytest.mark.windows
@@ -216,10 +217,11 @@ def test_dot_dot_after_a_link_means_what_it_means_to_the_system(cache, tmp_path)
 
 
 def test_a_relative_calibration_table_reaches_the_provider_as_an_absolute_one(model, tmp_path, monkeypatch):
-    name, setup = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME", Setup(Provider(AMDGPU_EP), {})
+    name = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME"
     (tmp_path / "table").touch()
     monkeypatch.setenv(name, "table")
-    monkeypatch.setattr(script, "start_session", lambda *_: os.environ[name])
+    setup = Setup(Provider(AMDGPU_EP), {})
+    monkeypatch.setattr(sessions, "start_session", lambda *_: os.environ[name])
     assert (open_in(None, None, setup, model, {}), os.environ[name]) == (str(tmp_path / "table"), "table")
 
 

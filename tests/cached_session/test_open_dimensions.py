@@ -89,7 +89,7 @@ def test_a_damaged_record_vouches_for_no_program(amd, model, cache):
 
 
 def test_a_program_that_a_killed_process_never_recorded_is_not_trusted(standin, model, cache):
-    assert finish(start_app(standin.with_env(STANDIN_FAULT="kill:run"), model, cache)).code
+    assert finish(start_app(standin.with_env(STANDIN_FAULT="kill_application:run"), model, cache)).code
     flip_a_weight(next(iter(programs(cache))), models.weights(0))
     assert app(standin, model, cache)["y"] == [expected(0)]
 

@@ -78,7 +78,9 @@ def test_c5_superseded_entries_make_room(cache, tmp_path):
 
 @pytest.mark.parametrize("killed", ["model.onnx", "another model.onnx"])
 def test_c5_what_a_kill_left_makes_room(standin, cache, tmp_path, killed):
-    assert finish(start_app(standin.with_env(STANDIN_FAULT="kill:save"), heavy(tmp_path / killed, 0), cache)).code
+    assert finish(
+        start_app(standin.with_env(STANDIN_FAULT="kill_application:save"), heavy(tmp_path / killed, 0), cache)
+    ).code
     versions = [str(heavy(tmp_path / "new.onnx", 1))] * 2
     seen = app(standin, tmp_path / "model.onnx", cache, scenario="small_volume", size=1_500_000, versions=versions)
     assert seen["outcomes"] == ["miss", "hit"]

@@ -67,7 +67,8 @@ def test_a_rename_that_windows_blocks_for_a_moment_is_tried_again(monkeypatch, r
     if moved:
         assert script.rename(Path("old"), Path("new")) == "moved"
     else:
-        pytest.raises(PermissionError, script.rename, Path("old"), Path("new"))
+        with pytest.raises(PermissionError):
+            script.rename(Path("old"), Path("new"))
 
 
 def read_as_cpp_does(text):

@@ -8,8 +8,10 @@ from support import harness, models
 from support.harness import CPU, ODD, ROOT, app, check, entries, finish, released, said, spawn, start_script
 
 import mxr_cache_example as script
-from mxr_cache.cache.attempt import Uncacheable, provider_path
+from mxr_cache import sessions
+from mxr_cache.errors import Uncacheable
 from mxr_cache.providers import AMDGPU_EP
+from mxr_cache.sessions import provider_path
 
 pytestmark = [pytest.mark.windows, pytest.mark.skipif(os.name != "nt", reason="needs Windows Python")]
 WINDOWSML = """
@@ -123,7 +125,7 @@ def test_a_damaged_entry_that_a_session_has_open_is_passed_over(model, cache):
 
 def test_without_short_names_a_relative_path_serves(monkeypatch, tmp_path):
     (tmp_path / ODD).mkdir()
-    monkeypatch.setattr(script, "short_path", str)
+    monkeypatch.setattr(sessions, "short_path", str)
     with pytest.raises(Uncacheable, match="ASCII path"):
         provider_path(tmp_path / ODD / "entry", AMDGPU_EP)
     monkeypatch.chdir(tmp_path / ODD)

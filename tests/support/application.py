@@ -19,9 +19,35 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, os.environ.get("MXR_TEST_SCRIPT_FOLDER", str(Path(__file__).parents[2])))
+import importlib
+
 import mxr_cache_example as script
 
 LOG = []
+os.environ["APPLICATION_PID"] = str(os.getpid())  # for the stand-in's fault kill_application
+
+
+def module(name):
+    return importlib.import_module(f"mxr_cache.{name}")
+
+
+def around_sessions(wrap):
+    """Have wrap(make) called wherever a session is made: in this process, or for a compile."""
+    sessions, compiler, nested = module("sessions"), module("cache.compiler"), threading.local()
+
+    def wrapped(function):
+        def call(*arguments):
+            if getattr(nested, "inside", False):
+                return function(*arguments)
+            nested.inside = True
+            try:
+                return wrap(lambda: function(*arguments))
+            finally:
+                nested.inside = False
+
+        return call
+
+    sessions.start_session, compiler.run_job = wrapped(sessions.start_session), wrapped(compiler.run_job)
 
 
 class Collect(logging.Handler):
@@ -132,20 +158,21 @@ def killed(keywords):
 
 def swapped(keywords):
     """The model is replaced between the moment that it is hashed and the moment that the provider reads it."""
-    newer, start_session = Path(keywords.pop("newer")), script.start_session
+    newer = Path(keywords.pop("newer"))
 
-    def swap(*arguments):
+    def swap(make):
         Path(keywords["model"]).write_bytes(newer.read_bytes())
-        return start_session(*arguments)
+        return make()
 
-    script.start_session = swap
+    around_sessions(swap)
     return once(keywords)
 
 
 def published(keywords):
     """Another process publishes its entry just after we have found it unfinished."""
-    read_manifest, calls = script.read_manifest, itertools.count()
-    script.read_manifest = lambda entry: read_manifest(entry) if next(calls) else None
+    loading, calls = module("cache.loading"), itertools.count()
+    read_manifest = loading.read_manifest
+    loading.read_manifest = lambda entry: read_manifest(entry) if next(calls) else None
     return once(keywords)
 
 
@@ -165,7 +192,7 @@ def native_variable(keywords):
 def meddled(keywords):
     """Around the first session's creation, copy a file over the model, or point a link at a folder."""
     target, (before, after) = Path(keywords.pop("target")), keywords.pop("contents")
-    open_session, calls = script.open_session, itertools.count()
+    calls = itertools.count()
 
     def put(source):
         if source and target.is_symlink():
@@ -175,36 +202,36 @@ def meddled(keywords):
             shutil.copyfile(source, target)
             shutil.copystat(source, target)
 
-    def meddle(*arguments):
+    def meddle(make):
         if next(calls):
-            return open_session(*arguments)
+            return make()
         put(before)
-        session = open_session(*arguments)
+        session = make()
         put(after)
         return session
 
-    script.open_session = meddle
+    around_sessions(meddle)
     return once(keywords)
 
 
 def gated(keywords):
     """Its first session takes until the file `go` exists."""
-    open_session = script.open_session
+    process = os.getpid()
 
-    def wait(*arguments):
-        session = open_session(*arguments)
+    def wait(make):
+        session = make()
         Path("compiling").touch()
-        while not Path("go").exists():
+        while os.getpid() == process and not Path("go").exists():
             time.sleep(0.02)
         return session
 
-    script.open_session = wait
+    around_sessions(wait)
     return once(keywords)
 
 
 def forked(keywords):
     """Fork while a thread is creating a session. The child opens another model."""
-    other, open_session = keywords.pop("other"), script.open_session
+    other = keywords.pop("other")
     thread = threading.Thread(target=gated, args=(dict(keywords),))
     thread.start()
     while not Path("compiling").exists():
@@ -214,7 +241,6 @@ def forked(keywords):
         import signal
 
         signal.alarm(30)
-        script.open_session = open_session
         Path("child.json").write_text(json.dumps(once(keywords | {"model": other})["y"]))
         os._exit(0)
     status = os.waitpid(child, 0)[1]
@@ -341,8 +367,8 @@ def with_worker(keywords):
 
 
 if __name__ == "__main__":
-    script.log.addHandler(Collect())
-    script.log.setLevel(logging.INFO)
+    logging.getLogger("mxr_cache_example").addHandler(Collect())
+    logging.getLogger("mxr_cache_example").setLevel(logging.INFO)
     seen = globals()[sys.argv[1]](json.loads(sys.argv[2]))
     outcomes = [line.split()[1].rstrip(":") for line in LOG if line.startswith("INFO")]
     print("\n" + json.dumps(seen | {"log": LOG, "outcomes": outcomes}))

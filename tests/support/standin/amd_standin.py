@@ -42,6 +42,7 @@ FAILED_CALL = "[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function"
 VARIABLES = {
     "ORT_MIGRAPHX_CPU_CONTROL_FLOW": "cpu_control_flow",
     "ORT_MIGRAPHX_CACHE_DIR": "cache_dir",
+    "ORT_MIGRAPHX_COMPILE_BATCHES": "compile_batches",
     "ORT_MIGRAPHX_FP16_ENABLE": "fp16_enable",
     "ORT_MIGRAPHX_FORCE_RECOMPILE": "force_recompile",
     "ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING": "disable_caching",
@@ -179,6 +180,7 @@ class Program:
         for value in model.graph.input:
             for dim, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
                 dim.dim_value = size
+        del model.graph.value_info[:]
         body = model.SerializeToString()
         return cls(magic() + bytes([half]) + len(body).to_bytes(8, "little") + body, drift)
 
@@ -205,6 +207,8 @@ class Program:
                     node.CopyFrom(cpu_nodes[tuple(node.output)])
             self.session = RealSession(self.model.SerializeToString(), cpu_settings(), [CPU], enable_fallback=0)
         outputs, drift = self.session.run(names, feed), fault("run") or self.drift or drift
+        if drift == "exchange":
+            return outputs[::-1]
         for index, output in enumerate(outputs):
             if getattr(output, "dtype", None) == np.float32:
                 output = output.astype(np.float16).astype(np.float32) if self.half else output
@@ -257,10 +261,13 @@ class GpuSession(RealSession):
         self.source = model if isinstance(model, bytes) else str(model)
         self.path = path = Path() if isinstance(model, bytes) else Path(model)
         self.ep_name, self.entry, self.busy = ep_name, settings.device, threading.Lock()
+        self.spoiled = False
         self.loaded = None, None  # the provider holds one program: its shapes, and itself
         if int(given.get("device_id", 0)) >= machine.hip_devices():
             raise Fail(f"Invalid device ID: {given['device_id']}")
         event(f"device {given.get('device_id', 0)}")
+        self.gpu = machine.hip_order()[int(given.get("device_id", 0))]
+        event(f"computing on adapter {self.gpu[0]}")
         if self.entry:
             event(f"{'umbrella' if self.entry.umbrella else 'backend'} on adapter {self.entry.adapter}")
         directml = ep_name == "DmlExecutionProvider"
@@ -306,6 +313,9 @@ class GpuSession(RealSession):
         if self.folder and self.on("cpu_control_flow"):
             share_programs_between_branches(self.proto)
         shapes = {value.name: value.shape for value in self.get_inputs()}
+        for noted in self.proto.graph.value_info if self.parts[0][0] == CPU else ():  # it believes a stale one
+            if noted.name == "scaled" and all(dim.dim_value for dim in noted.type.tensor_type.shape.dim):
+                shapes["x"] = [dim.dim_value for dim in noted.type.tensor_type.shape.dim]
         self.static = all(shape and all(isinstance(dim, int) for dim in shape) for shape in shapes.values())
         self.static &= "Compress" not in unsupported  # what follows it has a shape that depends on the data
         names = [(list(node.input), list(node.output)) for node in self.proto.graph.node]
@@ -334,7 +344,11 @@ class GpuSession(RealSession):
         shapes = {name: list(shape) for name, shape in shapes.items()}
         if shapes != self.loaded[0]:
             files = [self.folder and Path(self.folder, name) for name in self.file_names(shapes)]
-            self.loaded = shapes, [self.load_or_compile(file, shapes) for file in files][-1]
+            try:
+                self.loaded = shapes, [self.load_or_compile(file, shapes) for file in files][-1]
+            except Exception:
+                self.spoiled = True  # the real plugin may now hold one shape's program under another's name
+                raise
         return self.loaded[1]
 
     def load_or_compile(self, file, shapes):
@@ -345,6 +359,9 @@ class GpuSession(RealSession):
                 return Program.load(file)
             except Exception:
                 pass
+        lacks_kernels = machine.arch_of(self.gpu, arch()) == os.environ.get("STANDIN_NO_CONV")
+        if lacks_kernels and {"Conv", "MatMul"} & {node.op_type for node in self.proto.graph.node}:
+            raise EPFail(FAILED_CALL)
         program = Program.compile(self.proto, self.path.parent, shapes, self.on("fp16_enable"))
         if file and (not self.on("disable_caching") or self.on("ep.context_enable")):
             program.save(file)
@@ -396,11 +413,15 @@ class GpuSession(RealSession):
             return RealSession.run(self, names, feed)
         machine.check_memory(self.entry)
         drift = self.entry and fault(f"run on adapter {self.entry.adapter}")
+        drift = drift or (getattr(self, "spoiled", False) and 0.5)
+        self._validate_input(list(feed))
         if not self.busy.acquire(blocking=False):
             raise Fail("stand-in: two threads ran at once, which can crash the real plugin")
         try:
             cpu_nodes = {tuple(node.output): node for name, nodes in self.parts if name == CPU for node in nodes}
-            shapes = {name: np.shape(array) for name, array in feed.items()}
+            shapes = {name: [len(x)] if isinstance(x, list) else np.shape(x) for name, x in feed.items()}
+            if buckets := self.options.get("compile_batches"):
+                return self.compute_padded(names, feed["x"], sorted(map(int, buckets.split(","))))
             if any(node.op_type == "Compress" for node in cpu_nodes.values()):
                 shapes["compressed"] = [int(feed["mask"].sum())]
             program = self.program_for(shapes)
@@ -410,6 +431,10 @@ class GpuSession(RealSession):
             return program.run(names, feed, cpu_nodes, drift)
         finally:
             self.busy.release()
+
+    def compute_padded(self, names, x, buckets):
+        padded = np.resize(x, (next((size for size in buckets if size >= len(x)), len(x)), *x.shape[1:]))
+        return [y[: len(x)] for y in self.program_for({"x": padded.shape}).run(names, {"x": padded}, {}, None)]
 
     def run(self, names, feed, run_options=None):
         return self.compute(names, feed)

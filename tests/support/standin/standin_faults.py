@@ -15,6 +15,8 @@ import sys
 import time
 from pathlib import Path
 
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
+
 
 def crash():
     os.write(2, b"stand-in: last words\n")
@@ -32,6 +34,18 @@ def hang():
     time.sleep(120)
 
 
+def kill(*processes):
+    for process in processes:
+        os.kill(process, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def gate():
+    """It says that it has got here, and goes on once the file `go` exists."""
+    Path("compiling").touch()
+    while not Path("go").exists():
+        time.sleep(0.02)
+
+
 def noise():
     for stream in (1, 2):
         os.write(stream, b'{"not": json \xff\xfe \x1b[31m\n' * 5000)
@@ -44,7 +58,10 @@ def throw(error):
 ACTIONS = {
     "crash": crash,
     "crash_at_exit": lambda: atexit.register(crash) and None,
-    "kill": lambda: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)),
+    "kill": lambda: kill(os.getpid()),
+    "kill_application": lambda: kill(int(os.environ["APPLICATION_PID"]), os.getpid()),
+    "gate": gate,
+    "refuse": lambda: throw(EPFail("[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function")),
     "hang": hang,
     "slow": lambda: time.sleep(1),
     "noise": noise,
@@ -57,6 +74,7 @@ ACTIONS = {
     "half_noise": lambda: 1e-3,
     "honest_error": lambda: 4e-3,
     "wrong": lambda: 0.5,
+    "exchange": lambda: "exchange",  # the outputs come back in the opposite order
 }
 
 

@@ -2,11 +2,14 @@
 
 STANDIN_GPUS         the DXGI adapter numbers in the order listed; "1m,0" has a mirror first. Default "0".
                      After a number, m is a mirror of the first real GPU, and i an integrated GPU.
+STANDIN_HIP_REVERSED HIP numbers the real GPUs in the other order than Windows. It obeys HIP_VISIBLE_DEVICES
+STANDIN_NO_CONV      the architecture for which MIGraphX has no Conv or MatMul; an integrated GPU is a gfx1036
 STANDIN_RELEASE      2608, 2609 or 2610.2 (the default)
 STANDIN_ONNXRUNTIME  the version that onnxruntime claims, and behaves as towards the plugin
 """
 
 import os
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,12 +34,34 @@ def real_adapters():
     return sorted(word for word in adapters() if "m" not in word)
 
 
+@cache
+def hip_order():
+    """HIP reads its variable once in a process."""
+    order = real_adapters()[:: -1 if os.environ.get("STANDIN_HIP_REVERSED") else 1]
+    visible = os.environ.get("HIP_VISIBLE_DEVICES")
+    return [order[int(n)] for n in visible.split(",") if int(n) < len(order)] if visible else order
+
+
 def hip_devices():
-    return len(real_adapters())
+    return len(hip_order())
+
+
+def arch_of(word, card):
+    return "gfx1036" if "i" in word else card
+
+
+def listed_by_backend():
+    """It walks Windows' list and HIP's side by side, and never goes back."""
+    listed = []
+    for word in adapters():
+        if [word] == hip_order()[len(listed) : len(listed) + 1]:
+            listed.append(word)
+    return listed
 
 
 def entries(name, path, arch):
     umbrella, minor = "amdgpu-ep" in Path(path).name, int(ort.__version__.split(".")[1])
+    hip_order()
     if release() == "2608" and minor < 27:
         crash()
     if umbrella and minor >= 31 and (release() == "2608" or len(adapters()) > 1):
@@ -45,13 +70,13 @@ def entries(name, path, arch):
         SimpleNamespace(
             ep_name=name,
             ep_vendor="stand-in",
-            ep_metadata={"library_path": path, "version": "0"} | ({} if umbrella else {"arch": arch}),
+            ep_metadata={"library_path": path, "version": "0"} | ({} if umbrella else {"arch": arch_of(word, arch)}),
             umbrella=umbrella,
             adapter=int(word[0]),
             position=position,
             device=hardware(word, arch),
         )
-        for position, word in enumerate(adapters() if umbrella else real_adapters())
+        for position, word in enumerate(adapters() if umbrella else listed_by_backend())
     ]
 
 
