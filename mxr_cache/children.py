@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +22,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import mxr_cache_example as example
 from mxr_cache.errors import FLAGS, Symptom, Uncacheable, UserError, Words, log, symptoms
-from mxr_cache.files import T, short_path
+from mxr_cache.files import T, short_path, temporary_folder
 from mxr_cache_example import Options, rename, show_status
 
 WINDOWS_STATUS = {
@@ -84,7 +84,10 @@ class Children:
             raise NoChild("A frozen or embedded application has no Python to start")
         answer = self.scratch / "result"
         answer.unlink(missing_ok=True)
-        save_message(self.scratch / "call", function)
+        try:
+            save_message(self.scratch / "call", function)
+        except OSError as error:
+            raise NoChild(f"The temporary folder cannot take a message to a child ({error})") from error
         status, printed = self.supervise(what)
         ending = f"it passed {self.words.timeout} {self.timeout:g} s" if status is None else describe_exit(status)
         result = Failure(ending, died=True, exhausted=status in (None, *KILLED_FOR_MEMORY), timed_out=status is None)
@@ -126,6 +129,17 @@ class Children:
         finally:
             show("")
         return process.returncode
+
+
+@contextmanager
+def unseen_children(environment: Options, timeout: float | None, words: Words) -> Iterator[Children]:
+    """For an application, whose terminal is its own. Raises NoChild."""
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(temporary_folder())
+        except OSError as error:
+            raise NoChild(f"There is no temporary folder for a child ({error})") from error
+        yield Children(scratch, environment, timeout, words, quiet=True)
 
 
 def can_start_children() -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 import mxr_cache_example as example
-from mxr_cache_example import DEVICE_NOISE, KERNEL_NOISE, VERDICTS, Array, Arrays, find_exchanged
+from mxr_cache_example import DEVICE_NOISE, KERNEL_NOISE, VERDICTS, Array, Arrays, computed_in_half, find_exchanged
 
 DEFAULT_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # beside a given --atol
 
@@ -105,3 +105,7 @@ def exchanged_outputs(cpu: Arrays, gpu: Arrays, half: bool) -> list[str]:
     if cpu.keys() != gpu.keys():
         return []
     return find_exchanged(cpu, gpu, DEVICE_NOISE, half) or find_exchanged(cpu, gpu, KERNEL_NOISE, half)
+
+
+def computed_all_in_half(outputs: Arrays) -> bool:
+    return all(computed_in_half(array) for array in outputs.values() if array.dtype.kind == "f")

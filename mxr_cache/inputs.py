@@ -1,6 +1,7 @@
 """Inputs to run a model on: generated from a seed, or read from the user's file."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,8 @@ def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> An
 def read_arrays(file: Path) -> Arrays:
     try:
         with open(file, "rb") as stream:
+            if os.fstat(stream.fileno()).st_size > INPUT_LIMIT + 2**20:  # with room for the headers
+                raise MemoryError
             loaded = np.load(stream, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 loaded = {"arr_0": loaded}  # the name that numpy.savez() gives a nameless array

@@ -23,6 +23,9 @@ PROBES = (
     Probe(0, 2),  # a shake
     Probe(-2, 0, parity=0),  # other signs
     Probe(0, 0.02, parity=1),  # small values
+    Probe(-1, -1),  # the opposite, which wakes what a Relu has silenced
+    Probe(-2, 2),
+    Probe(-2, 2),
 )
 
 

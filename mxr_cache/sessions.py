@@ -65,7 +65,9 @@ def start_session(
     return setup.traits.recipes[mode](source, settings, device, options, folder)
 
 
-def open_in(folder: Path | None, mode: str | None, setup: Setup, model: Path, dims: Mapping[str, int]) -> Session:
+def open_in(
+    folder: Path | None, mode: str | None, setup: Setup, model: Path | bytes, dims: Mapping[str, int]
+) -> Session:
     """Start a session whose only cache is the folder, if there is one."""
     with own_variables(setup):
         return start_session(setup, model, dims, mode, provider_path(folder, setup.traits) if folder else "")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -26,18 +25,19 @@ trial (float[1, 1, 3, 3] trial_x) => (float[1, 1, 2, 2] y)
 """
 
 
-def trial_of(gpu: Provider, options: Options, scratch: Path) -> Callable[[], None]:
+def trial_of(gpu: Provider, options: Options) -> Callable[[], None]:
     """A wrong GPU opens a session happily, and fails at the first run. So run a tiny model before a long compile."""
     import onnx.parser
 
-    onnx.save(onnx.parser.parse_model(TRIAL_MODEL), scratch / "trial.onnx")
     routing = {key: value for key, value in options.items() if key == "device_id"}
     setup = make_setup(gpu, routing)
     shared = {name: value for name, value in setup.variables.items() if not name.startswith("ORT_")}
-    return partial(run_trial, replace(setup, variables=shared), scratch / "trial.onnx")
+    return partial(
+        run_trial, replace(setup, variables=shared), onnx.parser.parse_model(TRIAL_MODEL).SerializeToString()
+    )
 
 
-def run_trial(setup: Setup, model: Path) -> None:
+def run_trial(setup: Setup, model: bytes) -> None:
     session = open_in(None, None, setup, model, {})
     (answer,) = session.run(None, {"trial_x": np.arange(1, 10, dtype=np.float32).reshape(1, 1, 3, 3)})
     if not np.allclose(answer.ravel(), [178, 262, 298, 442], rtol=0.05) or placement(session, setup.traits).all_on_cpu:
@@ -50,4 +50,4 @@ def list_in_child(children: Children, plugin: Provider) -> list[Provider]:
 
 def prove_in_child(children: Children, options: Options, gpu: Provider) -> None:
     if gpu.traits.name == "amdgpu":
-        children.require(trial_of(gpu, options, children.scratch), "trying the GPU")
+        children.require(trial_of(gpu, options), "trying the GPU")

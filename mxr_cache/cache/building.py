@@ -27,6 +27,7 @@ from mxr_cache.cache.sweep import discard, make_room, prune, require_room
 from mxr_cache.environment import processor
 from mxr_cache.errors import Uncacheable
 from mxr_cache.files import digest, keep_as_private, list_files, matching
+from mxr_cache.model import Model
 from mxr_cache.providers import Provider
 from mxr_cache.recipes import MODES
 
@@ -44,7 +45,7 @@ def build(lookup: Lookup) -> Opened:
         entry = new_entry(cache_dir, lookup.owner, manifest.key)
         with uninterrupted(lookup.setup):
             try:
-                manifest = fill(lookup, entry, manifest)
+                manifest = fill(lookup, model, entry, manifest)
             except BaseException:
                 discard(entry)
                 raise
@@ -56,7 +57,7 @@ def build(lookup: Lookup) -> Opened:
     return opened
 
 
-def fill(lookup: Lookup, entry: Path, manifest: Manifest) -> Manifest:
+def fill(lookup: Lookup, model: Model, entry: Path, manifest: Manifest) -> Manifest:
     """Compile into the entry, and publish it by writing its manifest."""
     request, setup, source = lookup.request, lookup.setup, Source(lookup.model, manifest.data, lookup.watch)
     assert setup.traits.safe
@@ -64,13 +65,14 @@ def fill(lookup: Lookup, entry: Path, manifest: Manifest) -> Manifest:
     keep_as_private(entry, source.originals.values())
     require_room(entry, source.size, LONGEST_PROGRAM_NAME if setup.traits.cache_option else 0)
     request.log(logging.INFO, f"miss: {lookup.why_missing()}")
+    job = CompileJob(setup, lookup.model, request.dims, entry, described=model)
     if setup.traits.cache_option:
         write_sealed(entry / RECORD, Record(copies=source.copy_names))
-        with source.copied(entry, keep=bool(source.data)) as model:
-            compiled = compile_safely(request, CompileJob(setup, model, request.dims, entry), source.size)
+        with source.copied(entry, keep=bool(source.data)) as copy:
+            compiled = compile_safely(request, replace(job, model=copy), source.size)
         lookup.watch.require_same()
     else:
-        compiled = compile_safely(request, CompileJob(setup, lookup.model, request.dims, entry), source.size)
+        compiled = compile_safely(request, job, source.size)
         lookup.watch.require_still()
     if not (compiled.open or matching(list_files(entry), MODES[setup.traits.safe].program)):
         raise Uncacheable("the provider wrote no program")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from mxr_cache.cache.entries import Facts, entries, read_facts, read_manifest
 from mxr_cache.cache.fallback import open_cached
@@ -12,11 +11,11 @@ from mxr_cache.cache.keys import model_part, provider_parts
 from mxr_cache.cache.loading import Opened
 from mxr_cache.cache.lookup import real_model
 from mxr_cache.cache.request import Request
-from mxr_cache.children import Children, Failure, NoChild, outcome_of
+from mxr_cache.children import Failure, NoChild, outcome_of, unseen_children
 from mxr_cache.discovery import libraries_of, library_of
 from mxr_cache.environment import child_environment
 from mxr_cache.errors import KEYWORDS, UserError
-from mxr_cache.files import T, Watch, temporary_folder
+from mxr_cache.files import T, Watch
 from mxr_cache.gpus import list_all_gpus, list_gpus
 from mxr_cache.providers import AMDGPU_EP, MIGRAPHX_EP, Provider, Setup
 from mxr_cache.search import Search
@@ -26,17 +25,13 @@ from mxr_cache_example import Options
 SetupMaker = Callable[[Provider], Setup]
 
 
-def apart(function: Callable[[Path], Callable[[], T]], inline: Callable[[], None]) -> T:
-    """Make a call in a child, or failing that here, if `inline` does not object. `function` gets a folder first."""
-    with temporary_folder() as scratch:
-        call = function(scratch)
-        try:
-            result = Children(
-                scratch, child_environment(), TRIAL_SECONDS, KEYWORDS._replace(timeout="its limit of"), quiet=True
-            ).call_in_child(call, "")
-        except NoChild:
-            inline()
-            result = outcome_of(call)
+def apart(call: Callable[[], T], not_here: str | None) -> T:
+    """Make a call in a child, or failing that in this process, unless there is a reason why not."""
+    try:
+        with unseen_children(child_environment(), TRIAL_SECONDS, KEYWORDS._replace(timeout="its limit of")) as children:
+            result = children.call_in_child(call, "")
+    except NoChild:
+        result = Failure(f"{not_here}, and no child process can try it") if not_here else outcome_of(call)
     if isinstance(result, Failure):
         raise UserError(f"{result.text}.")
     return result
@@ -46,21 +41,13 @@ def list_apart(plugin: Provider) -> list[Provider]:
     """A library of AMD's that this process has loaded stays loaded, and decides which GPUs it sees."""
     if plugin.traits.name != "amdgpu":
         return list_gpus(plugin)
-
-    def object_to_a_second() -> None:
-        if plugin.visible is not None:
-            raise UserError("no child process can ask HIP for a single GPU")
-
-    return apart(lambda _: partial(list_gpus, plugin), object_to_a_second)
+    return apart(partial(list_gpus, plugin), None if plugin.visible is None else "HIP has chosen its GPUs")
 
 
 def prove_apart(options: Options, gpu: Provider) -> None:
-    def object_to_a_risk() -> None:
-        if gpu.traits == AMDGPU_EP and gpu.adapter:
-            raise UserError("amdgpu-ep can abort the process on this adapter, and no child process can try it")
-
     if gpu.doubtful and gpu.traits.name == "amdgpu":
-        apart(partial(trial_of, gpu, options), object_to_a_risk)
+        is_risky = gpu.traits == AMDGPU_EP and gpu.adapter
+        apart(trial_of(gpu, options), "amdgpu-ep can abort the process on this adapter" if is_risky else None)
 
 
 def choose_provider(search: Search, options: Options, compiles: bool) -> Provider:

@@ -15,7 +15,6 @@ from mxr_cache.cache.request import Request
 from mxr_cache.cache.sweep import require_room
 from mxr_cache.cache.vetting import Inputs, generated_feed, vet
 from mxr_cache.children import (
-    Children,
     Failure,
     NoChild,
     can_start_children,
@@ -23,12 +22,13 @@ from mxr_cache.children import (
     load_message,
     outcome_of,
     save_message,
+    unseen_children,
 )
 from mxr_cache.environment import child_environment
 from mxr_cache.errors import KEYWORDS, Symptom, Uncacheable, UserError, one_line, symptoms
-from mxr_cache.files import list_files, matching, temporary_folder
+from mxr_cache.files import list_files, matching
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.model import read_model
+from mxr_cache.model import Model, read_model
 from mxr_cache.providers import CPU, Setup
 from mxr_cache.recipes import MODES
 from mxr_cache.sessions import Placement, has_open_inputs, open_in, placement
@@ -42,6 +42,7 @@ class CompileJob:
     entry: Path  # the provider's cache, in which it loads what it finds
     inputs: Inputs | None = None  # a run's. Without them, only a program of fixed shapes is compiled and checked
     mode: str | None = None  # if not the provider's usual one
+    described: Model | None = None  # if it has been parsed before
     check: bool = True
     progress: Path | None = None
 
@@ -57,6 +58,7 @@ class Compiled(NamedTuple):
     placed: Placement
     open: bool  # the provider adds programs in run()
     data_shaped: bool  # and the inputs' values can decide which
+    described: Model | None = None
     unchecked: str | None = None  # what the comparison with the CPU left open
 
 
@@ -76,10 +78,11 @@ def compile_and_check(job: CompileJob) -> Compiled:
         if job.progress:
             save_message(job.progress, Progress(name, placed))
 
-    model, programs = read_model(job.model), matching(list_files(job.entry), MODES[mode].program)
+    model = replace(job.described, path=job.model) if job.described else read_model(job.model)
+    programs = matching(list_files(job.entry), MODES[mode].program)
     data_shaped = model.data_shaped and bool(placed.on_cpu)
     varies = len(programs) < placed.partitions or has_open_inputs(session) or data_shaped or pads(setup)
-    compiled = Compiled(placed, bool(traits.cache_option and varies and mode == traits.safe), data_shaped)
+    compiled = Compiled(placed, bool(traits.cache_option and varies and mode == traits.safe), data_shaped, model)
     if job.check and (job.inputs or not compiled.open):
         return compiled._replace(unchecked=vet(session, model, setup, job.dims, job.inputs or Inputs({}, {}), stage))
     if job.inputs:
@@ -90,15 +93,14 @@ def compile_and_check(job: CompileJob) -> Compiled:
 
 def run_job(request: Request, job: CompileJob) -> tuple[Compiled | Failure, Progress]:
     if job.setup.traits != CPU or request.timeout:  # the CPU provider is done sooner than a child has started
-        with temporary_folder() as scratch:
-            children = Children(scratch, child_environment(job.setup.variables), request.timeout, KEYWORDS, quiet=True)
-            progress = scratch / "progress"
-            try:
+        try:
+            with unseen_children(child_environment(job.setup.variables), request.timeout, KEYWORDS) as children:
+                progress = children.scratch / "progress"
                 result = children.call_in_child(partial(compile_and_check, replace(job, progress=progress)), "compile")
                 return result, load_message(progress) if progress.exists() else Progress()
-            except NoChild as why:
-                untimed = ", and `timeout` is not enforced" if request.timeout else ""
-                request.log(logging.WARNING, f"{why}, so it compiles in this process: a crash ends it{untimed}")
+        except NoChild as why:
+            untimed = ", and `timeout` is not enforced" if request.timeout else ""
+            request.log(logging.WARNING, f"{why}, so it compiles in this process: a crash ends it{untimed}")
     return outcome_of(partial(compile_and_check, job)), Progress("run" if job.inputs else "create")
 
 

@@ -110,8 +110,9 @@ class Shelf:
         with uninterrupted(self.setup):
             with store.writing(record, shape) as written, source.copied(store.entry, bool(source.data)) as model:
                 keep_as_private(store.entry, source.originals.values())
-                job = CompileJob(self.setup, model, store.request.dims, store.entry, inputs)
+                job = CompileJob(self.setup, model, store.request.dims, store.entry, inputs, described=source.described)
                 compiled = compile_safely(store.request, job, source.size)
+            source.described = compiled.described
             at_creation = len(matching(store.manifest.files, "*.mxr"))
             known = written and len(written) + at_creation >= compiled.placed.partitions and not compiled.data_shaped
             if shape and (written or shape not in record.shapes):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mxr_cache.errors import ModelChanged
 from mxr_cache.files import Checksums, Watch, remove_empty_folders
+from mxr_cache.model import Model
 
 COPIES = "source"  # the folder in an entry
 
@@ -19,6 +20,7 @@ class Source:
         self.digests = {name: watch.digest(path) for name, path in self.originals.items()}
         self.size = sum(path.stat().st_size for path in self.originals.values())
         self.checksums = Checksums(watch)
+        self.described: Model | None = None  # by the first compile, which spares the later ones the parsing
 
     @property
     def copy_names(self) -> list[str]:

@@ -26,7 +26,7 @@ from mxr_cache.environment import CACHE_VARIABLE, child_environment, variables
 from mxr_cache.errors import UserError, log, say
 from mxr_cache.files import Watch, temporary_folder
 from mxr_cache.inputs import make_inputs
-from mxr_cache.model import Model, read_source_model
+from mxr_cache.model import Model, check_model_file, read_source_model
 from mxr_cache.providers import CPU, Setup, Wish, make_setup
 from mxr_cache.search import Search
 from mxr_cache.trial import TRIAL_SECONDS, list_in_child, prove_in_child
@@ -93,16 +93,17 @@ def note_traps(setup: Setup, model: Model) -> None:
         log.warning("A cache can give wrong answers: %s", why)
 
 
-def make_plan(flags: argparse.Namespace, children: Children, work: Path, found: Findings, watch: Watch) -> Plan:
+def make_plan(flags: argparse.Namespace, children: Children, work: Path, found: Findings) -> Plan:
     """Check all that the user gave us, before any compile."""
     setup, audit = choose_setup(flags, children, found)
     found.step = "reading the model"
     path = found.model = flags.model if audit else obtain_model(flags.model, children, flags.out_dir)
     found.generated = path != flags.model
-    watch.add(path)
+    check_model_file(path)
+    (watch := Watch()).digest(path)
     model = read_source_model(path, setup.data_folder)
     for name in model.data:
-        watch.add((setup.data_folder or path.parent) / name)
+        watch.digest((setup.data_folder or path.parent) / name)
     note_traps(setup, model)
     found.step = "making the inputs"
     feed, dims = make_inputs(model, dict(flags.dim), flags.inputs)
@@ -111,7 +112,7 @@ def make_plan(flags: argparse.Namespace, children: Children, work: Path, found: 
     save_message(job.inputs, feed)
     tolerance = Tolerance(flags.rtol, flags.atol, model.half or bool(setup.switched_on("fp16_enable", "bf16_enable")))
     modes = choose_modes(flags.mode, setup.traits, bool(audit))
-    return Plan(job, model, modes, audit, tolerance, children, work, flags.out_dir)
+    return Plan(job, model, modes, audit, tolerance, children, work, flags.out_dir, watch)
 
 
 def check(flags: argparse.Namespace, found: Findings) -> None:
@@ -126,10 +127,8 @@ def check(flags: argparse.Namespace, found: Findings) -> None:
                 work = stack.enter_context(temporary_folder(flags.out_dir, 0o777))
             except OSError as error:
                 raise UserError(f"--out-dir cannot be written: {error}. Choose another folder.") from error
-        watch = Watch()
-        stack.callback(watch.require_still)  # or each start may have seen another model, and no verdict holds
         children = Children(scratch, child_environment(), flags.timeout)
-        run_plan(make_plan(flags, children, work, found, watch), found)
+        run_plan(make_plan(flags, children, work, found), found)
 
 
 def exit_code(flags: argparse.Namespace, found: Findings) -> int:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mxr_cache.files import list_files
+from mxr_cache_example import rename
 
 LEDGER = "written-by-mxr-cache-example.json"
 
@@ -26,10 +27,10 @@ def keep(folder: Path, out_dir: Path, needed: list[Path | None]) -> Path:
     while True:
         with suppress(OSError):
             if is_untouched(target) and not any(p and p.resolve().is_relative_to(target.resolve()) for p in needed):
-                target.rename(folder.with_name(os.urandom(8).hex()))  # into this run's folder, which is removed
+                rename(target, folder.with_name(os.urandom(8).hex()))  # into this run's folder, which is removed
         try:
             if not os.path.lexists(target):
-                return folder.rename(target)
+                return rename(folder, target)
         except OSError:
             if not os.path.lexists(target):  # otherwise another run took the name first
                 raise

@@ -12,6 +12,7 @@ from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.children import Children, Failure, load_message
 from mxr_cache.compare import Match, Tolerance
 from mxr_cache.errors import log, say
+from mxr_cache.files import Watch
 from mxr_cache.model import Model
 from mxr_cache.providers import Setup
 from mxr_cache.sessions import Placement
@@ -32,6 +33,7 @@ class Plan:
     children: Children
     work: Path  # where the starts write
     out_dir: Path | None
+    watch: Watch  # the model's files
 
 
 @dataclass
@@ -56,6 +58,7 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     job.folder.mkdir(exist_ok=True)
     job.placement_file.unlink(missing_ok=True)
     result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
+    plan.watch.require_same()  # or each start may have seen another model, and no verdict holds
     if isinstance(result, Start):
         if result.latency and result.latency.unbound:
             log.warning("I/O binding was not timed: %s", result.latency.unbound)

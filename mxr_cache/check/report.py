@@ -11,8 +11,9 @@ from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.compare import Match
 from mxr_cache.environment import program_variables
 from mxr_cache.errors import printable
+from mxr_cache.gpus import driver_version
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.providers import Provider
+from mxr_cache.providers import Gpu, Provider
 from mxr_cache_example import __version__
 
 
@@ -60,6 +61,7 @@ def as_json(found: Findings) -> str:
             "onnxruntime": ort.__version__,
             "fallback_reason": setup.provider.fallback_reason,
             "device": setup.provider.device,
+            "gpus": [gpu._asdict() | {"driver": driver_version(gpu.name)} for gpu in setup.provider.gpus],
             "options": setup.options,
             "variables": program_variables(),
             "optimization": setup.optimization,
@@ -82,7 +84,14 @@ def as_json(found: Findings) -> str:
 
 
 def passed_over(provider: Provider) -> list[str]:
-    return [*provider.passed_over, *(f"adapter {number}: a mirror of another GPU." for number in provider.mirrors)]
+    return [*provider.passed_over, *(f"adapter {gpu.adapter}: a mirror of another GPU." for gpu in provider.mirrors)]
+
+
+def describe_gpu(gpu: Gpu) -> str:
+    driver = driver_version(gpu.name)
+    facts = [gpu.name, gpu.arch, gpu.adapter is not None and f"adapter {gpu.adapter}", driver and f"driver {driver}"]
+    state = f"used (--device {gpu.device})" if gpu.used else f"not used; --device {gpu.device} picks it"
+    return f"{', '.join(map(str, filter(None, facts)))}: {f'cannot be used. {gpu.reason}' if gpu.reason else state}"
 
 
 def describe_match(match: Match) -> str:
@@ -96,6 +105,7 @@ def header_lines(found: Findings) -> list[str]:
         settings = {"optimization": found.setup.optimization} | found.setup.options | program_variables()
         why = f" ({provider.fallback_reason})" if provider.fallback_reason else ""
         fields += [("Provider", provider.traits.name + why), ("Library", provider.library), ("Device", provider.device)]
+        fields += [("GPU", describe_gpu(gpu)) for gpu in provider.gpus]
         fields += [("Passed over", what) for what in passed_over(provider)]
         fields += [("Settings", ", ".join(f"{key}={value}" for key, value in settings.items()))]
     versions = f"onnxruntime {ort.__version__}, Python {platform.python_version()}, this script {__version__}"

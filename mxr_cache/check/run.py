@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import replace
 
-from mxr_cache.advice import UPDATE_PACKAGE, advise
+from mxr_cache.advice import UPDATE_PACKAGE, advise, describe_exchange
 from mxr_cache.check.audit import audit_file, audit_folder
 from mxr_cache.check.keeping import keep
 from mxr_cache.check.measure import Start
@@ -11,7 +11,7 @@ from mxr_cache.check.modes import mode_of, ruled_out, shapes_depend_on_data
 from mxr_cache.check.plan import Findings, Plan, last_placement, run_start
 from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, judge_against_cpu, timing_of
 from mxr_cache.children import Failure
-from mxr_cache.compare import Match
+from mxr_cache.compare import Match, computed_all_in_half, exchanged_outputs
 from mxr_cache.errors import Symptom, UserError, log, symptoms
 from mxr_cache.files import list_files, matching
 from mxr_cache.inputs import describe_shapes
@@ -77,7 +77,10 @@ def compare_with_cpu(plan: Plan, reference: Reference) -> Match | None:
         log.warning("The CPU cannot run this model, so nothing checks the fresh compile itself: %s", cpu.text)
         return None
     match = judge_against_cpu(reference, cpu)
-    if match.verdict == "different":
+    half = reference.tolerance.half or computed_all_in_half(reference.fresh.outputs)
+    if exchanged := exchanged_outputs(cpu.outputs, reference.fresh.outputs, half):
+        log.warning("The fresh compile disagrees with the CPU. %s", describe_exchange(exchanged))
+    elif match.verdict == "different":
         log.warning("The fresh compile disagrees with the CPU: %s. Do not trust this GPU's answers yet.", match.why)
     return match
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from mxr_cache.advice import advise
 from mxr_cache.check.measure import Latency, Start
 from mxr_cache.children import Failure
-from mxr_cache.compare import Match, Tolerance, compare, worst
+from mxr_cache.compare import Match, Tolerance, compare, computed_all_in_half, worst
 from mxr_cache.dataflow import RANDOM_OPERATOR
 from mxr_cache.files import Files, matching
 from mxr_cache.model import Model
 from mxr_cache.providers import CPU, Setup
 from mxr_cache.recipes import Mode
-from mxr_cache_example import DEVICE_NOISE, computed_in_half
+from mxr_cache_example import DEVICE_NOISE
 
 ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
 
@@ -83,9 +83,8 @@ def judge_outputs(reference: Reference, starts: list[Start]) -> Match:
 
 
 def judge_against_cpu(reference: Reference, cpu: Start) -> Match:
-    tolerance = Tolerance(half=reference.tolerance.half, noise=DEVICE_NOISE)
-    if all(computed_in_half(array) for array in reference.fresh.outputs.values() if array.dtype.kind == "f"):
-        tolerance = tolerance._replace(half=True)
+    half = reference.tolerance.half or computed_all_in_half(reference.fresh.outputs)
+    tolerance = Tolerance(half=half, noise=DEVICE_NOISE)
     return judge_outputs(reference._replace(fresh=cpu, tolerance=tolerance), [reference.fresh])
 
 

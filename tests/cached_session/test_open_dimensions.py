@@ -116,7 +116,7 @@ def test_l2_the_cache_is_deleted_under_a_session(amd, cache, tmp_path, external)
     user = lingering(amd, models.dense(tmp_path / "model.onnx", batch="N", external=external), cache, then=[3, 1, 3, 1])
     shutil.rmtree(cache)
     assert answer(user)["y"] == [expected(0), *[expected(0, 3), expected(0)] * 2]
-    assert external or amd.events("compile") == 3
+    assert amd.events("compile") == 2
 
 
 def test_a_save_that_fails_leaves_the_session_right(standin, model, cache):

@@ -127,5 +127,5 @@ def test_a_new_shape_applies_max_bytes(amd, cache, tmp_path):
     model = models.dense(tmp_path / "open.onnx", batch="N")
     app(amd, model, cache)
     app(amd, models.dense(tmp_path / "other.onnx"), cache)
-    app(amd, model, cache, batches=[2], max_bytes=size_of(cache))
+    app(amd, model, cache, batches=[1, 2], max_bytes=size_of(cache))
     assert len(entries(cache)) == 1 and len(list(cache.glob("*/*.mxr"))) == 2

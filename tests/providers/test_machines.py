@@ -117,7 +117,7 @@ def test_a_reboot_that_changes_the_order(machine, model, cache, release):
 
 def test_no_trial_where_adapter_0_is_the_only_entry(machine, model, cache):
     backend = machine("0")
-    assert app(backend, model, cache, scenario="audited")["children"] == [] and backend.events("trial") == 0
+    assert app(backend, model, cache)["y"] == [expected(0)] and backend.events("trial") == 0
 
 
 @pytest.mark.parametrize(("gpus", "release"), [("1m,0", "2610.2"), ("1m,0", "2609"), ("1", "2609")])

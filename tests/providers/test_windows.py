@@ -55,7 +55,7 @@ def test_a_hit_starts_no_process_and_an_updated_package_is_noticed(windows, mode
     package(tmp_path / ODD, "1.8.64.0")
     mirrored = windows.with_env(STANDIN_GPUS="1m,0", STANDIN_ONNXRUNTIME="1.30.1")
     cold, warm = (app(mirrored, model, cache, scenario="audited") for _ in range(2))
-    assert (len(cold["children"]), warm["children"], warm["outcomes"]) == (1, [], ["hit"])
+    assert (len(cold["children"]), warm["children"], warm["outcomes"]) == (3, [], ["hit"])  # list, try, compile
     package(tmp_path / ODD, "1.8.65.0").write_text("AMD stand-in, updated")
     assert said(app(mirrored, model, cache), "miss: changed: provider")
 
