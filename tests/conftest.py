@@ -119,3 +119,15 @@ def qnn():
 def backend(request):
     """One for each mechanism of cached_session()."""
     return harness.CPU if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """A package that holds both libraries."""
+
+    def make(gpus, release="2610.2", onnxruntime="1.30.1", folder="package", **env):
+        harness.standin(tmp_path / folder, "migraphx-backend")
+        backend = harness.standin(tmp_path / folder)
+        return backend.with_env(STANDIN_GPUS=gpus, STANDIN_RELEASE=release, STANDIN_ONNXRUNTIME=onnxruntime, **env)
+
+    return make

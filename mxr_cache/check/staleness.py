@@ -35,9 +35,8 @@ def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:
         values = np.array([run.ravel()[:size][:: size // 2**20 + 1].real for run in runs], np.float64)
         values = values[:, np.isfinite(values).all(axis=0)]
         noise = KERNEL_NOISE[precision(tolerance, *runs)] if runs[0].dtype.kind in "fc" else 0
-        ordinary = abs(values[values > -9000])  # masks use -10000 or less
         steps = np.diff(np.sort(values, axis=0), axis=0)  # between the runs, for each value
-        moved = values[:, (steps > noise * ordinary.max(initial=0)).all(axis=0)]
+        moved = values[:, (steps > noise * abs(values).max(axis=0)).all(axis=0)]
     return bool((moved != np.round(moved)).any()) or len(np.unique(moved)) >= 64
 
 

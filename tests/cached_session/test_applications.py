@@ -14,6 +14,7 @@ from support.harness import (
     SCRIPT,
     answer,
     app,
+    contents,
     entries,
     environment,
     finish,
@@ -26,6 +27,7 @@ from support.harness import (
 from support.models import expected
 
 import mxr_cache_example as script
+from mxr_cache.cache import building, keys
 
 
 @posix
@@ -121,3 +123,43 @@ def test_only_if_cached_never_compiles(backend, model, cache):
     assert tries(replace(backend, options=backend.options | {"force_recompile": "1"})) == "NotCached"
     models.dense(model, seed=1)
     assert tries() == "NotCached" and len(entries(cache)) == 1
+
+
+@posix
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_programs_and_copies_are_as_private_as_the_model(backend, cache, tmp_path, batch):
+    model = models.dense(tmp_path / "model.onnx", batch=1 if backend.name == "qnn" else batch, external=True)
+    model.with_name("weights.bin").chmod(0o600)
+    app(backend, model, cache)
+    holders = [path for path in contents(cache) if not path.name.startswith("manifest") and path.suffix != ".lock"]
+    assert holders and [path for path in (*entries(cache), *holders) if path.stat().st_mode & 0o077] == []
+
+
+@posix
+def test_an_entry_is_made_private_once_its_model_is(model, cache):
+    for mode, others in ((0o644, 0o004), (0o600, 0)):
+        model.chmod(mode)
+        script.cached_session(model, cache, provider="cpu")
+        assert (entries(cache)[0] / "optimized.data").stat().st_mode & 0o004 == others and len(entries(cache)) == 1
+
+
+def test_the_plugin_that_the_application_registered_is_used(amd, model, cache):
+    seen = [app(amd, model, cache, scenario="registered") for _ in range(2)]
+    assert [(one["outcomes"], len(one["providers"])) for one in seen] == [(["miss"], 2), (["hit"], 2)]
+
+
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_a_library_has_wrapped_inference_session(amd, cache, tmp_path, batch):
+    seen = app(amd, models.dense(tmp_path / "model.onnx", batch=batch), cache, scenario="wrapped")
+    assert seen["y"] == [expected(0)] and not said(seen, "WARNING")
+
+
+@pytest.mark.quick
+def test_a_cache_from_a_pc_with_another_processor_says_so(tmp_path, monkeypatch):
+    here, there = (models.dense(tmp_path / folder / "model.onnx") for folder in ("here", "there"))
+    with monkeypatch.context() as elsewhere:
+        for module in (keys, building):
+            elsewhere.setattr(module, "processor", lambda: "Another")
+        script.cached_session(there, "cache", provider="cpu")
+    with pytest.raises(script.NotCached, match=r"changed: processor \(it was Another\)"):
+        script.cached_session(here, "cache", provider="cpu", only_if_cached=True)

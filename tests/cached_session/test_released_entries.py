@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 from support import models
-from support.harness import CPU, app, contents, entries, flip_a_weight, make_read_only, posix, released
+from support.harness import CPU, RELEASES, app, contents, entries, flip_a_weight, make_read_only, posix, released
 from support.models import expected
+
+EACH_RELEASE = pytest.mark.parametrize("commit", RELEASES)
 
 
 def programs(cache):
@@ -14,9 +16,11 @@ def programs(cache):
 
 @pytest.mark.parametrize("external", [False, pytest.param(True, marks=pytest.mark.windows)])
 @pytest.mark.parametrize("writer", ["released", "today"])
-def test_pinned_dimensions(backend, cache, tmp_path, external, writer):
+@EACH_RELEASE
+def test_pinned_dimensions(backend, cache, tmp_path, external, writer, commit):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
-    first, second = (released(backend), backend) if writer == "released" else (backend, released(backend))
+    old = released(backend, commit)
+    first, second = (old, backend) if writer == "released" else (backend, old)
     assert app(first, model, cache, dims={"N": 1})["outcomes"] == ["miss"]
     before = programs(cache)
     seen = app(second, model, cache, dims={"N": 1})
@@ -25,14 +29,15 @@ def test_pinned_dimensions(backend, cache, tmp_path, external, writer):
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_open_dimensions_in_a_folder_that_both_use(amd, cache, tmp_path, external):
+@EACH_RELEASE
+def test_open_dimensions_in_a_folder_that_both_use(amd, cache, tmp_path, external, commit):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
-    app(released(amd), model, cache, batches=[1, 2])
+    app(released(amd, commit), model, cache, batches=[1, 2])
     app(amd, model, cache, batches=[3])
-    app(released(amd), model, cache, batches=[4])
+    app(released(amd, commit), model, cache, batches=[4])
     before = programs(cache)
     assert sum(path.suffix == ".mxr" for path in before) == 4
-    for script in (amd, released(amd)):
+    for script in (amd, released(amd, commit)):
         seen = app(script, model, cache, batches=[4, 2, 3, 1])
         assert seen["outcomes"][0] == "hit" and seen["y"] == [expected(0, n) for n in (4, 2, 3, 1)]
     assert programs(cache) == before and len(entries(cache)) == 1
@@ -54,9 +59,10 @@ def test_released_programs_for_open_dimensions_are_checksummed_from_then_on(amd,
 
 
 @posix
-def test_released_programs_in_a_read_only_install(amd, cache, tmp_path):
+@EACH_RELEASE
+def test_released_programs_in_a_read_only_install(amd, cache, tmp_path, commit):
     model = models.dense(tmp_path / "model.onnx", batch="N")
-    app(released(amd), model, cache, batches=[1, 2])
+    app(released(amd, commit), model, cache, batches=[1, 2])
     assert app(amd, model, cache, make_read_only(cache), batches=[2, 1])["y"] == [expected(0, 2), expected(0)]
     assert amd.events("compile") == 2
 

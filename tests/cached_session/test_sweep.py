@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support import models
-from support.harness import CPU, answer, app, contents, entries, finish, lingering, said, start_app
+from support.harness import CPU, answer, app, contents, entries, finish, lingering, said, size_of, start_app
 from support.models import expected
 
 from mxr_cache.cache.sweep import KEEP_SETUPS
@@ -40,10 +40,6 @@ def test_a_dropped_session_stops_holding_its_entry_at_once(backend, cache, tmp_p
         if file.suffix in (".data", ".mxr", ".bin"):
             file.write_bytes(file.read_bytes() + b"damage")
     start(0)
-
-
-def size_of(folder):
-    return sum(len(data) for data, _ in contents(folder).values())
 
 
 @pytest.mark.parametrize("batch", [1, "N"])

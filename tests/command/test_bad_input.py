@@ -14,7 +14,7 @@ from support.harness import CPU, check, obey_permissions, posix
 from support.models import FLOAT, node, tensor
 
 import mxr_cache_example as script
-from mxr_cache.inputs import convert
+from mxr_cache.inputs import convert, read_arrays
 from mxr_cache.model import Input
 
 
@@ -222,3 +222,11 @@ def test_m6_an_npz_with_a_broken_header(refused, model, header):
 def test_m5_a_sequence_input_is_named_as_one(refused, tmp_path):
     ends = [helper.make_tensor_sequence_value_info("x", FLOAT, [2])], [tensor("y", TensorProto.INT64, [])]
     refused("'x' is a sequence", models.save(tmp_path / "m.onnx", [node("SequenceLength", ["x"], ["y"])], *ends))
+
+
+@posix
+def test_a_npy_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    np.lib.format.open_memmap("huge.npy", "w+", np.float32, (2**30 + 2**20,))  # sparse
+    monkeypatch.setattr(np, "load", None)
+    with pytest.raises(script.UserError, match="exceed the limit of 4 GiB"):
+        read_arrays(tmp_path / "huge.npy")

@@ -24,6 +24,8 @@ from support.harness import (
 from support.models import FLOAT, node, tensor
 from support.plain import CONTEXT, fill
 
+from mxr_cache.check.staleness import unseen_part
+
 
 @pytest.fixture
 def theirs(tmp_path):
@@ -258,3 +260,19 @@ def test_v4_a_cache_that_we_may_not_read(standin, model, theirs, target, hidden)
     next(theirs.glob(hidden)).chmod(0)
     result = check(standin, model, "--check-cache", theirs / target, preexec_fn=obey_permissions)
     assert result.code == 2 and "Permission denied" in result.json["error"] and "damaged" not in result.err
+
+
+@pytest.mark.parametrize(("offset", "healthy"), [(-22, None), (22, "inconclusive"), (-12, "ok"), (0, "ok")])
+def test_scores_that_are_too_small_or_too_stuck_beside_boxes_are_no_yes(tmp_path, offset, healthy):
+    model = models.detector(tmp_path / "model.onnx", 0, offset)
+    check(CPU, model, "--out-dir=out")
+    assert not healthy or audit(CPU, model, tmp_path / "out")["status"] == healthy
+    row = audit(CPU, models.detector(model, 1, offset), tmp_path / "out")
+    assert "is stale" in row["reason"] or (row["status"] == "inconclusive" and "--inputs" in row["reason"])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("factor", "seen"), [(1 + 1e-3, True), (2, False)])
+def test_a_slice_is_judged_at_its_own_scale(factor, seen):
+    fresh = list(np.random.default_rng(0).random((8, 5, 3)) * [600, 600, 1e-9])
+    assert (unseen_part(fresh, [run * [1, 1, factor] for run in fresh]) is None) == seen

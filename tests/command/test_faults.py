@@ -3,7 +3,10 @@
 import os
 import signal
 import sys
+from collections import Counter
 from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime as ort
 import psutil
@@ -11,6 +14,7 @@ import pytest
 from support import models
 from support.harness import CPU, ODD, SCRIPT, check, finish, posix, spawn, start_script, text, wait_for
 
+import mxr_cache_example as script
 from mxr_cache.children import Children
 
 WINDOWS = os.name == "nt"
@@ -156,3 +160,41 @@ def test_main_works_without_a_guard_and_in_a_thread(model, tmp_path):
         f"threading.Thread(target=lambda: print('code', {call})).start()"
     )
     assert finish(spawn(CPU.with_env(PYTHONPATH=SCRIPT.parent), "app.py")).out.count("code 0") == 2
+
+
+def test_a_touch_of_the_model_costs_no_verdict(standin, model):
+    process = start_script(standin.with_env(STANDIN_FAULT="slow:compile"), model, "--mode=cache_dir")
+    assert wait_for(lambda: standin.events("compile") == 1)
+    model.chmod(0o640)
+    model.write_bytes(model.read_bytes())
+    assert finish(process).code == 0
+
+
+def test_exchanged_outputs_are_named_and_the_exit_code_stays(standin, tmp_path):
+    model = models.two_outputs(tmp_path / "model.onnx")
+    result = check(standin.with_env(STANDIN_FAULT="exchange:run"), model, "--mode=cache_dir")
+    assert result.code == 0 and "'n2' and 'n1' come back under each other's names" in result.json["notes"][0]
+
+
+@pytest.mark.quick
+def test_main_in_a_gui_whose_streams_can_only_write_and_flush(model, monkeypatch):
+    written = []
+    for stream in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, stream, SimpleNamespace(write=written.append, flush=written.copy))
+    assert script.main(["--model", str(model), "--provider", "cpu"]) == 0 and "optimized_model" in "".join(written)
+
+
+@pytest.mark.quick
+def test_kept_files_and_records_outlast_a_rename_that_is_blocked_for_a_moment(model, monkeypatch):
+    replace, tries = Path.replace, Counter()
+
+    def blocked_once(old, new):
+        tries[old] += 1
+        if tries[old] % 2:
+            raise PermissionError
+        return replace(old, new)
+
+    monkeypatch.setattr(Path, "replace", blocked_once)
+    assert script.main(["--model", str(model), "--provider", "cpu", "--out-dir", "out"]) == 0
+    script.cached_session(model, "cache", provider="cpu")
+    assert Path("out/optimized_model/optimized.onnx").exists() and list(Path("cache").glob("*/manifest"))

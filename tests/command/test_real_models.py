@@ -56,3 +56,13 @@ def test_each_other_model_in_the_onnx_wheel_ends_in_a_verdict_or_one_line(model)
         assert result.err.splitlines()[-1] == f"error: {result.json['error']}"
     else:
         assert result.row["status"] in ("ok", "inconclusive"), result.row
+
+
+@pytest.mark.parametrize("name", ["ResNet-50", "MiniLM"])
+def test_a_healthy_cache_of_a_real_model_is_ok(tmp_path, name):
+    if name == "MiniLM":
+        model = fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    else:
+        model = models.real_resnet50(tmp_path / "trained.onnx", fetch("microsoft/resnet-50", "model.safetensors"))
+    check(CPU, model, "--out-dir=out")
+    assert check(CPU, model, "--check-cache=out").row["status"] == "ok"

@@ -10,18 +10,6 @@ from support.models import expected
 NEWEST = "1.32.0"
 
 
-@pytest.fixture
-def machine(tmp_path):
-    """A package that holds both libraries."""
-
-    def make(gpus, release="2610.2", onnxruntime="1.30.1", folder="package", **env):
-        harness.standin(tmp_path / folder, "migraphx-backend")
-        backend = harness.standin(tmp_path / folder)
-        return backend.with_env(STANDIN_GPUS=gpus, STANDIN_RELEASE=release, STANDIN_ONNXRUNTIME=onnxruntime, **env)
-
-    return make
-
-
 @pytest.mark.parametrize(
     ("gpus", "release", "onnxruntime", "library", "passed_over"),
     [

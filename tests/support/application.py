@@ -1,5 +1,6 @@
 """Applications that call cached_session(): `application.py SCENARIO KEYWORDS_AS_JSON`. Each prints one JSON line."""
 
+import base64
 import errno
 import gc
 import itertools
@@ -20,6 +21,8 @@ import numpy as np
 
 sys.path.insert(0, os.environ.get("MXR_TEST_SCRIPT_FOLDER", str(Path(__file__).parents[2])))
 import importlib
+import pickle
+import signal
 
 import mxr_cache_example as script
 
@@ -238,8 +241,6 @@ def forked(keywords):
         time.sleep(0.02)
     child = os.fork()
     if not child:
-        import signal
-
         signal.alarm(30)
         Path("child.json").write_text(json.dumps(once(keywords | {"model": other})["y"]))
         os._exit(0)
@@ -252,7 +253,6 @@ def forked(keywords):
 def without_locks(keywords):
     """As on some network volumes."""
     import fcntl
-    import signal
     import socket
 
     def flock(*_):
@@ -300,12 +300,12 @@ def run_in_way(session, way, x):
 
 def shared(keywords):
     """Four threads run batches 1 to 4 on one session."""
-    way, gate = keywords.pop("way"), threading.Barrier(4)
+    way, width, gate = keywords.pop("way"), keywords.pop("width", 32), threading.Barrier(4)
     session = script.cached_session(**keywords)
 
     def work(batch):
         gate.wait()
-        return [run_in_way(session, way, np.ones((batch, 32), np.float32)).tolist() for _ in range(10)]
+        return [run_in_way(session, way, np.ones((batch, width), np.float32)).tolist() for _ in range(10)]
 
     with ThreadPoolExecutor(4) as pool:
         return {"y": list(pool.map(work, range(1, 5)))}
@@ -364,6 +364,96 @@ def with_worker(keywords):
     request = json.dumps(keywords)
     once(keywords)
     return {"worker": json.loads(subprocess.check_output([sys.executable, __file__, "once", request]).splitlines()[-1])}
+
+
+def serve(keywords):
+    """The other end of remote.Remote."""
+
+    def reply(call):
+        try:
+            outcome = None, call()
+        except Exception as error:
+            outcome = type(error).__name__, str(error)
+        print("\nreply", base64.b64encode(pickle.dumps(outcome)).decode(), flush=True)
+
+    sessions, sys.frozen = [], keywords.pop("frozen", False)
+    reply(lambda: sessions.append(script.cached_session(**keywords)))
+    for line in sys.stdin:
+        reply(lambda line=line: sessions[0].run(None, pickle.loads(base64.b64decode(line))))
+    return {}
+
+
+def asynchronous(keywords):
+    """Twenty calls of run_async() with one dict and one array, which change in between."""
+    session, feed, results = script.cached_session(**keywords), {"x": np.ones((1, 32), "f")}, []
+    before = most = threading.active_count()
+    for number in range(20):
+        feed["x"][:] = number
+        results.append(Future())
+        session.run_async(None, feed, lambda outputs, done, error: done.set_result(error or outputs[0]), results[-1])
+        most = max(most, threading.active_count())
+    return {"y": [result.result().tolist() for result in results], "threads": most - before}
+
+
+def forked_in_run(keywords):
+    """Fork while a thread is in run(), or after it. The child runs too, and its exit code tells how that ended."""
+    during, session = keywords.pop("during"), script.cached_session(**keywords)
+    thread = threading.Thread(target=infer, args=(session,))
+    thread.start()
+    while not Path("compiling").exists():
+        time.sleep(0.02)
+    if not during:
+        Path("go").touch()
+        thread.join()
+    if not (child := os.fork()):
+        signal.alarm(30)
+        try:
+            infer(session)
+        except script.UserError:
+            os._exit(3)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    Path("go").touch()
+    thread.join()
+    return {"status": status}
+
+
+def registered(keywords):
+    """The application has registered the plugin itself, under a name of its own."""
+    script.ort.register_execution_provider_library("Mine", keywords.pop("ep_library"))
+    return once(keywords)
+
+
+def wrapped(keywords):
+    """As a tracing library does it."""
+    original = script.ort.InferenceSession
+    script.ort.InferenceSession = lambda *arguments, **named: original(*arguments, **named)
+    return once(keywords)
+
+
+def looks(keywords):
+    """How many programs a change to a stored shape looks at."""
+    session, looked, stat = script.cached_session(**keywords), set(), os.stat
+    infer(session, 1)
+
+    def spy(path, **named):
+        looked.update([Path(path).name] if str(path).endswith(".mxr") else [])
+        return stat(path, **named)
+
+    os.stat = spy
+    return {"y": infer(session, 2), "looked": len(looked)}
+
+
+def rebound(keywords):
+    """One binding for shape after shape, and so for session after session."""
+    session, y = script.cached_session(**keywords), []
+    binding = session.io_binding()
+    for batch in (1, 2, 1):
+        binding.bind_cpu_input("x", np.ones((batch, 32), np.float32))
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        y.append(binding.copy_outputs_to_cpu()[0].tolist())
+    return {"y": y}
 
 
 if __name__ == "__main__":

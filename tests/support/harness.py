@@ -203,3 +203,16 @@ def flip_a_weight(program, weights):
     assert weights.tobytes() in data
     program.write_bytes(data.replace(weights.tobytes(), (-weights).tobytes()))
     os.utime(program, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def scramble(file):
+    """Flip the sign of many floats in the middle of a file, whatever their alignment, and keep its size and date."""
+    data, stat = bytearray(file.read_bytes()), file.stat()
+    for place in range(len(data) // 2, len(data) // 2 + 64):
+        data[place] ^= 0x80
+    file.write_bytes(data)
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def size_of(folder):
+    return sum(len(data) for data, _ in contents(folder).values())

@@ -125,14 +125,14 @@ def branches(path, then_name, else_name):
     return save(path, [choice], inputs, [tensor("y", FLOAT, [1, 4])])
 
 
-def compressed(path):
+def compressed(path, rows=8):
     """dense() on the rows that a mask keeps. MIGraphX has no Compress, so the data decides its partition's shape."""
     nodes = [
         node("Compress", ["x", "mask"], ["a"], axis=0),
         node("MatMul", ["a", "w"], ["b"]),
         node("Relu", ["b"], ["y"]),
     ]
-    inputs = [tensor("x", FLOAT, [8, 32]), tensor("mask", TensorProto.BOOL, [8])]
+    inputs = [tensor("x", FLOAT, [rows, 32]), tensor("mask", TensorProto.BOOL, [rows])]
     return save(path, nodes, inputs, [tensor("y", FLOAT, [None, 16])], {"w": weights(0)})
 
 
@@ -141,3 +141,38 @@ def two_outputs(path, shape=(2, 4)):
     nodes = [node("Mul", ["x", "z"], ["n0"]), node("Mul", ["n0", "x"], ["n1"]), node("Mul", ["z", "n0"], ["n2"])]
     inputs, outputs = ([tensor(name, FLOAT, shape) for name in names] for names in ("xz", ["n2", "n1"]))
     return save(path, nodes, inputs, outputs)
+
+
+def conv(path, seed=0, batch="N", external=False):
+    kernel = np.random.default_rng(seed).standard_normal((8, 8, 3, 3), np.float32)
+    nodes = [node("Conv", ["x", "w"], ["t"], pads=[1] * 4), node("Relu", ["t"], ["y"])]
+    ends = [tensor("x", FLOAT, [batch, 8, 8, 8])], [tensor("y", FLOAT, [batch, 8, 8, 8])]
+    save(path, nodes, *ends, {"w": external_tensor("w", kernel.shape, "weights.bin") if external else kernel})
+    if external:
+        kernel.tofile(path.with_name("weights.bin"))
+    return path
+
+
+def random_graph(path, seed, batch=2):
+    """A few element-wise nodes, of which two or more are outputs, in any order."""
+    rng, names, nodes = np.random.default_rng(seed), ["x", "z"], []
+    for number in range(rng.integers(3, 8)):
+        op = str(rng.choice(["Add", "Mul", "Sub", "Tanh", "Relu", "Abs"]))
+        nodes.append(node(op, rng.choice(names, 2 if op in ("Add", "Mul", "Sub") else 1).tolist(), [f"n{number}"]))
+        names.append(f"n{number}")
+    chosen = rng.permutation(names[2:])[: rng.integers(2, 4)].tolist()
+    return save(path, nodes, *([tensor(name, FLOAT, [batch, 4]) for name in group] for group in ("xz", chosen)))
+
+
+def detector(path, seed, offset=-22.0):
+    """One output: four columns of boxes in pixels, and four of scores. The seed is that of the scores' head alone."""
+    nodes = [
+        node("MatMul", ["x", "body"], ["boxes"]),
+        node("MatMul", ["x", "head"], ["logits"]),
+        node("Add", ["logits", "offset"], ["low"]),
+        node("Sigmoid", ["low"], ["scores"]),
+        node("Concat", ["boxes", "scores"], ["y"], axis=1),
+    ]
+    body, head = (np.random.default_rng(n).standard_normal((16, 4), np.float32) for n in (99, seed))
+    stored = {"body": body * 50, "head": head / 4, "offset": np.float32(offset)}
+    return save(path, nodes, [tensor("x", FLOAT, [32, 16])], [tensor("y", FLOAT, [32, 8])], stored)

@@ -29,7 +29,7 @@ import numpy as np
 import onnxruntime as ort
 import standin_machine as machine
 import standin_windows
-from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail, InvalidArgument
 from standin_faults import fault
 
 MARK = "AMD stand-in"
@@ -247,6 +247,7 @@ class Session(RealSession):
         if getattr(sess_options, "device", None):
             name, options = sess_options.device.ep_name, sess_options.options
         elif name != os.environ.get("STANDIN_BUILT_IN"):
+            fault("cpu session")
             return RealSession(model, sess_options, providers, **keywords)
         try:
             return GpuSession(model, sess_options, name, options)
@@ -415,11 +416,15 @@ class GpuSession(RealSession):
         drift = self.entry and fault(f"run on adapter {self.entry.adapter}")
         drift = drift or (getattr(self, "spoiled", False) and 0.5)
         self._validate_input(list(feed))
+        if any(
+            v.type == "tensor(float)" and np.asarray(feed.get(v.name, 0.0)).dtype.kind != "f" for v in self.get_inputs()
+        ):
+            raise InvalidArgument("Unexpected input data type")
         if not self.busy.acquire(blocking=False):
             raise Fail("stand-in: two threads ran at once, which can crash the real plugin")
         try:
             cpu_nodes = {tuple(node.output): node for name, nodes in self.parts if name == CPU for node in nodes}
-            shapes = {name: [len(x)] if isinstance(x, list) else np.shape(x) for name, x in feed.items()}
+            shapes = {name: [sum(map(len, x))] if isinstance(x, list) else np.shape(x) for name, x in feed.items()}
             if buckets := self.options.get("compile_batches"):
                 return self.compute_padded(names, feed["x"], sorted(map(int, buckets.split(","))))
             if any(node.op_type == "Compress" for node in cpu_nodes.values()):

@@ -1,7 +1,7 @@
 """Faults on demand: STANDIN_FAULT=action:event, or action:event:folder to strike only in that working directory.
 
 The events are register, "device N" (a session begins), trial (the compile of the script's tiny model), compile, save
-(half way through the write), load, run, "run on adapter N" and bind.
+(half way through the write), load, run, "run on adapter N", bind and "cpu session".
 """
 
 import atexit
@@ -61,7 +61,7 @@ ACTIONS = {
     "kill": lambda: kill(os.getpid()),
     "kill_application": lambda: kill(int(os.environ["APPLICATION_PID"]), os.getpid()),
     "gate": gate,
-    "refuse": lambda: throw(EPFail("[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function")),
+    "raise": lambda: throw(EPFail("[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function")),
     "hang": hang,
     "slow": lambda: time.sleep(1),
     "noise": noise,
