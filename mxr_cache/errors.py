@@ -7,6 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 log = logging.getLogger("mxr_cache_example")
+MODEL_CHANGED = "The model changed while it was in use. Start again, now that it is written."
 
 
 class UserError(Exception):
@@ -20,7 +21,7 @@ class NotCached(UserError):
 class ModelChanged(UserError):
     """The model on disk is no longer the one that was opened."""
 
-    def __init__(self, text: str = "The model changed while it was in use. Start again, now that it is written."):
+    def __init__(self, text: str = MODEL_CHANGED) -> None:
         super().__init__(text)
 
 

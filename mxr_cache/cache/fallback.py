@@ -14,7 +14,7 @@ from mxr_cache.cache.session import PooledSession
 from mxr_cache.cache.shelves import Loader, NoShelf
 from mxr_cache.cache.source import Source
 from mxr_cache.cache.vetting import Inputs
-from mxr_cache.errors import KEYWORDS, ModelChanged, NotCached, Uncacheable, UserError
+from mxr_cache.errors import KEYWORDS, MODEL_CHANGED, ModelChanged, NotCached, Uncacheable, UserError
 from mxr_cache.files import Watch
 from mxr_cache.model import Model, check_dims, read_source_model
 from mxr_cache.providers import CPU, Setup
@@ -63,7 +63,10 @@ def open_somehow(request: Request, setup: Setup) -> Opened:
     untimed = ", and `timeout` is not enforced" if request.timeout else ""
     here = f" It compiles in this process{untimed}." if setup.traits != CPU or untimed else ""
     request.log(logging.WARNING, f"Not cached: {why}{here}")
-    return Opened(open_uncached(request, setup, model), hit=False, why_uncached=why)
+    try:
+        return Opened(open_uncached(request, setup, model), hit=False, why_uncached=why)
+    except ModelChanged:
+        raise UserError(MODEL_CHANGED) from None
 
 
 def open_uncached(request: Request, setup: Setup, model: Model) -> Session:

@@ -14,7 +14,7 @@ from mxr_cache.cache.shapes import Lease, shape_name
 from mxr_cache.cache.shelves import Loader, NoShelf, Shelf
 from mxr_cache.cache.vetting import Feed, Inputs
 from mxr_cache.environment import process_lock
-from mxr_cache.errors import KEYWORDS, ModelChanged, NotCached, Symptom, Uncacheable, UserError, symptoms
+from mxr_cache.errors import KEYWORDS, MODEL_CHANGED, ModelChanged, NotCached, Symptom, Uncacheable, UserError, symptoms
 from mxr_cache.files import T
 from mxr_cache.sessions import placement
 
@@ -49,6 +49,8 @@ class Runner:
                 with suppress(Retry), self.seated(seat):
                     return self.run_loaded(seat, call)
             return self.run_unloaded(key, shape_name(padded), Inputs(shapes, feed()), call)
+        except ModelChanged:
+            raise UserError(MODEL_CHANGED) from None
         finally:
             self.running.pop()
 

@@ -33,10 +33,6 @@ class Inputs(NamedTuple):
     feed: Feed
 
 
-class WrongAnswers(UserError):
-    """The provider's outputs are not the model's."""
-
-
 def generated_feed(model: Model, dims: Mapping[str, int], inputs: Inputs, seed: int = 0) -> Feed:
     """Seeded values in the shapes of these inputs. An input that we cannot make is left as it is."""
     rng, feed = np.random.default_rng(seed), dict(inputs.feed)
@@ -88,20 +84,20 @@ class Examiner:
         return None
 
     def examine(self, sample: Sample, actual: Arrays) -> list[str]:
-        """Raises WrongAnswers. Returns the outputs that differ for an honest reason."""
+        """Raises UserError. Returns the outputs that differ for an honest reason."""
         expected = sample.outputs
         if expected.keys() != actual.keys():
-            raise WrongAnswers(f"The provider and the CPU disagree on the outputs {sorted(expected.keys() ^ actual)}.")
+            raise UserError(f"The provider and the CPU disagree on the outputs {sorted(expected.keys() ^ actual)}.")
         half = self.model.half or bool(self.setup.switched_on("fp16_enable"))
         half = half or any(computed_in_half(array) for array in actual.values() if array.dtype.kind == "f")
         if exchanged := exchanged_outputs(expected, actual, half):
-            raise WrongAnswers(describe_exchange(exchanged))
+            raise UserError(describe_exchange(exchanged))
         steady = [name for name in expected if name.partition("[")[0] not in self.model.random_outputs]
         different = [name for name in steady if differs(expected[name], actual[name], half)]
         wrong = self.without_excuse(different, sample, actual, half) if different else []
         if wrong:
             why = compare_arrays(wrong[0], expected[wrong[0]], actual[wrong[0]], Tolerance(noise=DEVICE_NOISE)).why
-            raise WrongAnswers(
+            raise UserError(
                 f"The compiled program disagrees with the CPU on the outputs {wrong}: {why}. Use the CPU provider, or "
                 "try another GPU driver or `optimization`."
             )
@@ -151,7 +147,7 @@ def vet(
     inputs: Inputs,
     stage: Callable[[str], object],
 ) -> str | None:
-    """Run the session and compare. Raises WrongAnswers. Returns what could not be checked, if anything.
+    """Run the session and compare. Raises UserError. Returns what could not be checked, if anything.
 
     `stage` is told whose turn it is, so that a crash can be laid at the right door.
     """

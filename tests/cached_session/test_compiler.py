@@ -13,7 +13,7 @@ from support.models import FLOAT, expected, node, tensor
 from support.remote import Remote
 
 import mxr_cache_example as script
-from mxr_cache.cache.vetting import Examiner, WrongAnswers
+from mxr_cache.cache.vetting import Examiner
 from mxr_cache.model import read_model
 from mxr_cache.providers import AMDGPU_EP, Provider, Setup
 
@@ -124,7 +124,7 @@ def test_random_graphs_with_several_outputs_are_right_or_refused(amd, cache, tmp
     faulty = amd.with_env(STANDIN_FAULT="exchange:run") if seed % 2 and "PYTHONPATH" in amd.env else amd
     with Remote(faulty, models.random_graph(tmp_path / "m.onnx", seed, "N" if seed % 4 > 1 else 2), cache) as user:
         outcome = user.first_error(2)
-    assert outcome == "right" or (outcome.kind == "WrongAnswers" and "'n" in outcome.text and not programs(cache))
+    assert outcome == "right" or (outcome.kind == "UserError" and "'n" in outcome.text and not programs(cache))
     assert outcome == "right" or faulty != amd or "PYTHONPATH" not in amd.env
 
 
@@ -165,7 +165,7 @@ def test_a_tie_that_rounding_can_tip_is_excused_and_a_clear_winner_is_not(tmp_pa
     ends = [tensor("x", FLOAT, [1, 2])], [tensor("y", TensorProto.INT64, [1, 1])]
     model = models.save(tmp_path / "m.onnx", [node("ArgMax", ["x"], ["y"], axis=1)], *ends)
     assert examine(model, lambda y: 1 - y, [[1, 1.000001]]) == ["y"]
-    with pytest.raises(WrongAnswers):
+    with pytest.raises(script.UserError, match="disagrees"):
         examine(model, lambda y: 1 - y, [[1, 2]])
 
 

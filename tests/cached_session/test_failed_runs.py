@@ -67,7 +67,7 @@ def test_the_cache_fails_and_the_model_is_retrained(amd, cache, tmp_path, extern
         shutil.rmtree(cache)
         models.conv(model, seed=1, external=external)
         error = user.run(2)
-        assert error.kind == "ModelChanged" and "Start again" in error.text
+        assert error.kind == "UserError" and "Start again" in error.text
         assert user.run(1) != "wrong"
 
 
@@ -146,4 +146,4 @@ def test_seeded_runs_failures_deletions_and_restarts(amd, cache, tmp_path, seed)
             for _ in range(4):
                 rng.choice(harms)()
                 outcome = user.run(rng.randint(1, 3))
-                assert outcome == "right" or outcome.kind in ("UserError", "ModelChanged"), outcome
+                assert outcome == "right" or outcome.kind == "UserError", outcome

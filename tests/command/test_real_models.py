@@ -28,7 +28,7 @@ def test_resnet50_in_every_mode_on_amd(amd, tmp_path):
     result = check(amd, model, "--mode", "all")
     assert list(result.statuses.values()) == ["ok"] * 5, result.out
     assert all(row["loaded_from_disk"] for row in result.rows.values())
-    assert amd.events("load") == 5
+    assert amd.events("load") == 6  # the cold start of `safe` loads what its child has compiled
 
 
 @pytest.mark.parametrize(("flags", "length"), [([], 1), (["--dim", "sequence_length=128"], 128)])
