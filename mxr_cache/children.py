@@ -120,7 +120,7 @@ class Children:
             return status, printed.read().decode(errors="replace")
 
     def wait(self, process: subprocess.Popen[bytes], what: str) -> int | None:
-        began, show = time.monotonic(), str if self.quiet else show_status
+        began, show = time.monotonic(), (lambda _: None) if self.quiet else show_status
         try:
             while process.poll() is None and time.monotonic() - began < (self.timeout or math.inf):
                 with suppress(subprocess.TimeoutExpired):

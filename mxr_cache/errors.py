@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from typing import NamedTuple
 
@@ -23,6 +25,10 @@ class ModelChanged(UserError):
 
     def __init__(self, text: str = MODEL_CHANGED) -> None:
         super().__init__(text)
+
+
+class WrongAnswers(UserError):
+    """A compiled program's outputs are not the model's."""
 
 
 class Uncacheable(Exception):
@@ -74,6 +80,15 @@ class Symptom(Enum):
     SHAPES_CLASH = "ShapeInferenceError"
     WRONG_INPUTS = "invalid dimensions|Invalid rank|Invalid input name|Required inputs|Unexpected input data"
     OTHER_GPU = "compiled for GPU architecture"
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    """The finer kinds of UserError are for our own use."""
+    try:
+        yield
+    except (ModelChanged, WrongAnswers) as error:
+        raise UserError(str(error)) from None
 
 
 def symptoms(error: object) -> list[Symptom]:

@@ -1,9 +1,11 @@
-"""Speed and memory on the CPU provider, as ratios from one run: `python tests/benchmark.py [ROUNDS]`.
+"""Speed and memory, as ratios from one run: `python tests/benchmark.py [ROUNDS]`.
 
+The first part is on the CPU provider. The second is on the plugin that MXR_TEST_EP_LIBRARY names, or else the stand-in.
 Every sample is a new process, the contenders take turns, and each figure is a median. Files are in the page cache.
 """
 
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -11,13 +13,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import onnxruntime as ort
 import psutil
-from support.harness import CPU, ROOT, SCRIPT, finish, spawn, standin
+from support.harness import CPU, ROOT, SCRIPT, Backend, finish, spawn, standin
 
 sys.path.insert(0, str(ROOT))
 from support import models
+from support.hub import fetch
 
-import mxr_cache_example as script
+from mxr_cache.check.resnet import build_resnet50
+from mxr_cache.environment import processor
 
 START = """
 import sys, time, numpy as np, onnxruntime as ort
@@ -28,7 +33,7 @@ began = time.perf_counter()
 ({create}).run(None, feed)
 print(time.perf_counter() - began)
 """
-IMPORT = f"sys.path.insert(0, {str(ROOT)!r}); import mxr_cache_example as script"
+IMPORT = f"sys.path.insert(0, {str(ROOT)!r}); import mxr_cache as script"
 CREATE = "ort.InferenceSession(model, settings, providers=['CPUExecutionProvider'])"
 PLAIN = START.format(prepare="", create=CREATE)
 SAVE = START.format(
@@ -47,16 +52,35 @@ began = time.perf_counter()
 script.cached_session(sys.argv[1], sys.argv[2], provider="cpu")
 print(tracemalloc.get_traced_memory()[1] or time.perf_counter() - began)
 """
-
-
-GUARD = f"""
-import sys, timeit, numpy as np; {IMPORT}
-session = script.cached_session(sys.argv[1], sys.argv[2], ep_library=sys.argv[3])
-feed, unguarded = {{"x": np.ones((1, 32), np.float32)}}, super(script.GuardedSession, session).run
-session.run(None, feed)
-def seconds(run): return timeit.timeit(lambda: run(None, feed), number=200) / 200
-rounds = [[seconds(session.run), seconds(unguarded)] for _ in range(51)]
-print((np.median(rounds, axis=0) * 1e6).tolist())
+PLUGIN = f"""
+import json, sys, time, timeit, numpy as np, psutil; {IMPORT}
+import mxr_cache_example as example
+from pathlib import Path
+model, cache, library, what = sys.argv[1:]
+def feed(length):
+    return {{name: np.ones((1, length), np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}}
+def pins(length):
+    return {{"batch_size": 1, "sequence_length": length}}
+def cached(**keywords):
+    return script.cached_session(model, cache, ep_library=library, **keywords)
+def plain(length):
+    return example.with_cache_dir(model, example.new_settings(pins(length)), *example.pick_gpu(Path(library)), cache)
+def megabytes():
+    return psutil.Process().memory_info().rss / 1e6
+began = time.perf_counter()
+if what in ("cached", "plain"):
+    (cached(dims=pins(16)) if what == "cached" else plain(16)).run(None, feed(16))
+    print(time.perf_counter() - began)
+if what == "turns":
+    lengths, session = (16, 32, 64), cached()
+    contenders = [dict.fromkeys(lengths, session), {{length: plain(length) for length in lengths}}]
+    def seconds(sessions):
+        return timeit.timeit(lambda: [sessions[length].run(None, feed(length)) for length in lengths], number=20)
+    print(np.median([[seconds(sessions) for sessions in contenders] for _ in range(12)][1:], axis=0).tolist())
+if what == "memory":
+    session = cached(max_bytes=10**9)
+    sizes = [session.run(None, feed(length)) and megabytes() for length in range(61, 1, -1)]
+    print([sizes[-1], sizes[3]])
 """
 
 
@@ -100,9 +124,9 @@ def parent_memory(model):
     return most / 1e6
 
 
-def main(folder, rounds):
-    print(f"{script.processor()}, {psutil.cpu_count()} cores, onnxruntime {script.ort.__version__}, {rounds} rounds")
-    script.build_resnet50(resnet := folder / "resnet.onnx")
+def on_the_cpu(folder, rounds):
+    print(f"{processor()}, {psutil.cpu_count()} cores, onnxruntime {ort.__version__}, {rounds} rounds")
+    build_resnet50(resnet := folder / "resnet.onnx")
     run("-c", CACHED, resnet, cache := folder / "cache")
     (saved,) = cache.glob("*/optimized.onnx")
     plain, unchecked, cached = medians(
@@ -125,16 +149,34 @@ def main(folder, rounds):
     tiny = models.dense(folder / "tiny.onnx")
     show("the parent's memory: ResNet-50 / a 2 kB model", parent_memory(resnet), parent_memory(tiny), "about 1", "MB")
 
-    amd, open_model = standin(folder / "plugin"), models.dense(folder / "open.onnx", batch="N")
-    guarded, unguarded = json.loads(run("-c", GUARD, open_model, cache, amd.library, backend=amd))
-    show("a known shape on the stand-in: guarded / not", guarded, unguarded, "at most 20 us more", "us")
-
     large, small = (models.tables(folder / str(count) / "m.onnx", count, 25_000, filled=True) for count in (10, 1))
     for what, target, unit, scale in (("time", "at most 10", "s", 1), ("heap", "about 1", "MB", 1e6)):
         figures = medians(rounds, *(reported(HIT, model, cache, what) for model in (large, small)))
         show(f"{what} of a hit: 1 GB / 0.1 GB of external data", *(figure / scale for figure in figures), target, unit)
 
 
+def on_the_plugin(folder, rounds):
+    real = os.environ.get("MXR_TEST_EP_LIBRARY")
+    amd = Backend("amd", Path(real).absolute()) if real else standin(folder / "plugin")
+    print(f"MiniLM on {real or 'the stand-in'}")
+    model = shutil.copy(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
+
+    def start(what, cold=False):
+        def measure():
+            if cold:
+                shutil.rmtree(folder / what, ignore_errors=True)
+            return json.loads(run("-c", PLUGIN, model, folder / what, amd.library, what, backend=amd))
+
+        return measure
+
+    cold = medians(rounds // 3 + 1, start("cached", cold=True), start("plain", cold=True))
+    show("cold cached_session() / plain compile", *cold, "none")
+    show("warm cached_session() / unchecked load", *medians(rounds, start("cached"), start("plain")), "at most 1.25")
+    show("three stored sizes in turn / three pinned sessions", *start("turns")(), "at most 1.1")
+    show("memory after 60 shapes / after 4", *start("memory")(), "at most 1.2", "MB")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 31)
+        for part in (on_the_cpu, on_the_plugin):
+            part(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 31)

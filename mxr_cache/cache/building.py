@@ -68,7 +68,7 @@ def fill(lookup: Lookup, model: Model, entry: Path, manifest: Manifest) -> Manif
     job = CompileJob(setup, lookup.model, request.dims, entry, described=model)
     if setup.traits.cache_option:
         write_sealed(entry / RECORD, Record(copies=source.copy_names))
-        with source.copied(entry, keep=bool(source.data)) as copy:
+        with source.copied(entry) as copy:
             compiled = compile_safely(request, replace(job, model=copy), source.size)
         lookup.watch.require_same()
     else:
@@ -84,7 +84,8 @@ def fill(lookup: Lookup, model: Model, entry: Path, manifest: Manifest) -> Manif
         source.remove_copies(entry)
         (entry / RECORD).unlink()
     write_sealed(entry / FACTS, facts_of(setup.provider))
-    files = {name: digest(entry / name) for name in list_files(entry) if name not in (RECORD, RECORDED)}
+    unlisted = [RECORD, RECORDED, *(() if source.data else source.copy_names)]  # such a copy is checked when it is used
+    files = {name: digest(entry / name) for name in list_files(entry) if name not in unlisted}
     manifest = replace(manifest, files=files, open=compiled.open)
     write_sealed(entry / MANIFEST, manifest)
     return manifest
@@ -92,4 +93,6 @@ def fill(lookup: Lookup, model: Model, entry: Path, manifest: Manifest) -> Manif
 
 def facts_of(provider: Provider) -> Facts:
     wish = 0 if provider.substitute else provider.index
-    return Facts(processor(), provider.device, wish, provider.index, provider.hip_device, provider.visible)
+    return Facts(
+        processor(), provider.device, wish, provider.index, provider.adapter, provider.hip_device, provider.visible
+    )

@@ -79,8 +79,9 @@ def stored_gpus(library: Provider, device: int, facts: list[Facts | None]) -> li
     if not route and None not in facts:
         return []
     if route and library.traits == MIGRAPHX_EP and (route.visible is not None or route.hip_device == 0):
-        first = list_gpus(replace(library, visible=route.visible))[:1]  # HIP's first GPU is never dropped
-        return [replace(gpu, index=route.index, substitute=route.index != device) for gpu in first]
+        listed = list_gpus(replace(library, visible=route.visible))  # HIP's first GPU is never dropped
+        same = [gpu for gpu in listed if gpu.adapter == route.adapter][:1]
+        return [replace(gpu, index=route.index, substitute=route.index != device) for gpu in same]
     # A reboot can make the back end drop any other, and then only a new process could be shown it.
     in_doubt = library.traits == MIGRAPHX_EP and (route or device)
     gpus = list_all_gpus(library, list_apart) if in_doubt else list_gpus(library)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from mxr_cache.advice import advise, crash_beside_cpu
 from mxr_cache.cache.padding import pads
 from mxr_cache.cache.request import Request
+from mxr_cache.cache.samples import Inputs, generated_feed
 from mxr_cache.cache.sweep import require_room
-from mxr_cache.cache.vetting import Inputs, generated_feed, vet
+from mxr_cache.cache.vetting import Vetted, vet
 from mxr_cache.children import (
     Failure,
     NoChild,
@@ -59,7 +60,7 @@ class Compiled(NamedTuple):
     open: bool  # the provider adds programs in run()
     data_shaped: bool  # and the inputs' values can decide which
     described: Model | None = None
-    unchecked: str | None = None  # what the comparison with the CPU left open
+    vetted: Vetted | None = None
 
 
 def compile_and_check(job: CompileJob) -> Compiled:
@@ -84,10 +85,10 @@ def compile_and_check(job: CompileJob) -> Compiled:
     varies = len(programs) < placed.partitions or has_open_inputs(session) or data_shaped or pads(setup)
     compiled = Compiled(placed, bool(traits.cache_option and varies and mode == traits.safe), data_shaped, model)
     if job.check and (job.inputs or not compiled.open):
-        return compiled._replace(unchecked=vet(session, model, setup, job.dims, job.inputs or Inputs({}, {}), stage))
+        return compiled._replace(vetted=vet(session, model, setup, job.dims, job.inputs, stage))
     if job.inputs:
         stage("run")
-        session.run(None, generated_feed(model, job.dims, job.inputs) | job.inputs.feed)
+        session.run(None, generated_feed(model, job.inputs) | job.inputs.feed)
     return compiled
 
 
@@ -109,14 +110,14 @@ def compile_safely(request: Request, job: CompileJob, size: int) -> Compiled:
     settings = {name: value for name, value in job.setup.settings.items() if "profil" not in name}
     job, before = replace(job, setup=replace(job.setup, settings=settings)), list_files(job.entry)
     result, progress = run_job(request, job)
-    if isinstance(result, Failure) and result.died and progress.stage == "cpu" and not result.timed_out:
+    if isinstance(result, Failure) and result.died and progress.stage == "cpu":
         why = f"the CPU cannot run the model: {result.text}"
         result, progress = run_job(request, replace(job, check=False))  # which finds the program, and loads it
-        result = result._replace(unchecked=why) if isinstance(result, Compiled) else result
+        result = result._replace(vetted=Vetted(why)) if isinstance(result, Compiled) else result
     if isinstance(result, Failure):
         raise error_for(result, progress, request, job, size, wrote=list_files(job.entry) != before)
-    if result.unchecked:
-        request.log(logging.WARNING, f"Not fully checked: {result.unchecked}")
+    if result.vetted and result.vetted.doubt:
+        request.log(logging.WARNING, f"Not fully checked: {result.vetted.doubt}")
     return result
 
 

@@ -54,6 +54,7 @@ class Facts:
     gpu: str | None
     wish: int  # the device that was asked for
     index: int  # and the one that served
+    adapter: int
     hip_device: int
     visible: int | None
 

@@ -13,8 +13,7 @@ from mxr_cache.cache.runner import Runner
 from mxr_cache.cache.session import PooledSession
 from mxr_cache.cache.shelves import Loader, NoShelf
 from mxr_cache.cache.source import Source
-from mxr_cache.cache.vetting import Inputs
-from mxr_cache.errors import KEYWORDS, MODEL_CHANGED, ModelChanged, NotCached, Uncacheable, UserError
+from mxr_cache.errors import KEYWORDS, ModelChanged, NotCached, Uncacheable, UserError
 from mxr_cache.files import Watch
 from mxr_cache.model import Model, check_dims, read_source_model
 from mxr_cache.providers import CPU, Setup
@@ -63,10 +62,7 @@ def open_somehow(request: Request, setup: Setup) -> Opened:
     untimed = ", and `timeout` is not enforced" if request.timeout else ""
     here = f" It compiles in this process{untimed}." if setup.traits != CPU or untimed else ""
     request.log(logging.WARNING, f"Not cached: {why}{here}")
-    try:
-        return Opened(open_uncached(request, setup, model), hit=False, why_uncached=why)
-    except ModelChanged:
-        raise UserError(MODEL_CHANGED) from None
+    return Opened(open_uncached(request, setup, model), hit=False, why_uncached=why)
 
 
 def open_uncached(request: Request, setup: Setup, model: Model) -> Session:
@@ -81,5 +77,5 @@ def open_uncached(request: Request, setup: Setup, model: Model) -> Session:
     watch.require_same()
     if setup.traits.cache_option and shapes_can_vary(session, setup.traits):
         return PooledSession(Runner(shelf, shelf, Loader(session, weights)))
-    shelf.check(session, Inputs({}, {}))
+    shelf.check(session, None)
     return session

@@ -133,7 +133,7 @@ def mode_of_entry(manifest: Manifest, setup: Setup) -> str | None:
 def start(lookup: Lookup, entry: Path, manifest: Manifest, store: ShapeStore | None, writable: bool) -> Loader:
     setup = lookup.setup
     if store:
-        loader = Shelf(store, setup, checked=False).open()
+        loader = Shelf(store, setup).open()
     else:
         mode, own = mode_of_entry(manifest, setup), setup if writable else setup.read_only()
         loader = Loader(open_in(entry, mode, own, lookup.model, lookup.request.dims), Watch())
@@ -196,8 +196,8 @@ def shape_store(lookup: Lookup, entry: Path, manifest: Manifest) -> ShapeStore:
 def pooled(store: ShapeStore, setup: Setup, loader: Loader) -> Session:
     if setup.traits.confuses_shapes and shapes_can_vary(loader.session, setup.traits):
         raise Uncacheable("with open dimensions, this provider's cache confuses shapes. Pin them all with `dims`.")
-    checked = (store.entry / CHECKED).exists() or not needs_check(loader.session, setup.traits)
-    return PooledSession(Runner(Shelf(store, setup, checked), NoShelf(store.request, setup, store.source), loader))
+    shelf = Shelf(store, setup).suit(loader.session)
+    return PooledSession(Runner(shelf, NoShelf(store.request, setup, store.source), loader))
 
 
 def describe_hit(entry: Path, store: ShapeStore | None, blind: bool) -> str:

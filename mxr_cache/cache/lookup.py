@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mxr_cache.cache.entries import MANIFEST, Facts, Manifest, entries, owner_of, read_facts, read_manifest
+from mxr_cache.cache.entries import FACTS, MANIFEST, Facts, Manifest, entries, owner_of, read_facts, read_manifest
 from mxr_cache.cache.keys import cache_keys, model_part
 from mxr_cache.cache.request import Request
 from mxr_cache.environment import processor
@@ -38,7 +38,8 @@ class Lookup:
         return sorted(found, key=lambda entry: not can_write(entry / MANIFEST))  # our own before another user's
 
     def fits(self, manifest: Manifest) -> bool:
-        return manifest.key in self.keys and self.data_digests(manifest.data) == manifest.data
+        keys = self.keys[:1] if FACTS in manifest.files else self.keys  # the others are for earlier releases' entries
+        return manifest.key in keys and self.data_digests(manifest.data) == manifest.data
 
     def data_digests(self, names: Iterable[str]) -> dict[str, str]:
         files = {name: self.model.parent / name for name in names}

@@ -19,7 +19,7 @@ from mxr_cache.cache.request import (
     settings_argument,
     word_argument,
 )
-from mxr_cache.errors import KEYWORDS
+from mxr_cache.errors import KEYWORDS, public_errors
 from mxr_cache.providers import LEVELS, PROVIDERS, Provider, Setup, Wish, make_setup
 from mxr_cache.search import Search
 from mxr_cache.sessions import placement
@@ -41,6 +41,7 @@ def report_surprises(request: Request, setup: Setup, session: Session) -> None:
         request.log(logging.WARNING, f"Running partly on the CPU: {placed}")
 
 
+@public_errors()
 def cached_session(
     model: str | os.PathLike[str],
     cache_dir: str | os.PathLike[str],

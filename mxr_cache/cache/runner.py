@@ -10,11 +10,22 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 from mxr_cache.advice import advise
 from mxr_cache.cache.padding import Shapes, padding_of
 from mxr_cache.cache.pool import Pool, Seat
+from mxr_cache.cache.samples import Feed, Inputs, declared_inputs
 from mxr_cache.cache.shapes import Lease, shape_name
 from mxr_cache.cache.shelves import Loader, NoShelf, Shelf
-from mxr_cache.cache.vetting import Feed, Inputs
+from mxr_cache.children import NoChild
 from mxr_cache.environment import process_lock
-from mxr_cache.errors import KEYWORDS, MODEL_CHANGED, ModelChanged, NotCached, Symptom, Uncacheable, UserError, symptoms
+from mxr_cache.errors import (
+    KEYWORDS,
+    ModelChanged,
+    NotCached,
+    Symptom,
+    Uncacheable,
+    UserError,
+    WrongAnswers,
+    public_errors,
+    symptoms,
+)
 from mxr_cache.files import T
 from mxr_cache.sessions import placement
 
@@ -49,8 +60,9 @@ class Runner:
                 with suppress(Retry), self.seated(seat):
                     return self.run_loaded(seat, call)
             return self.run_unloaded(key, shape_name(padded), Inputs(shapes, feed()), call)
-        except ModelChanged:
-            raise UserError(MODEL_CHANGED) from None
+        except (ModelChanged, WrongAnswers):
+            with public_errors():
+                raise
         finally:
             self.running.pop()
 
@@ -90,6 +102,7 @@ class Runner:
         assert seat.loader
         weights, shelf = seat.loader.weights, seat.shelf
         if isinstance(shelf, Shelf) and not self.foreseeable and (strays := shelf.take_in_strays(weights)):
+            self.warn_in_process("The data decides a partition's shape")
             seat.hold(strays)
             shelf.prune()
         weights.require_still()
@@ -100,7 +113,7 @@ class Runner:
         if not (self.scratch and shape in self.scratch.store.catalog.record.shapes):
             yield self.shelf
         with suppress(OSError), process_lock():
-            self.scratch = self.scratch or Shelf.in_scratch(self.request, self.setup, self.source)
+            self.scratch = self.scratch or Shelf.in_scratch(self.request, self.setup, self.source).suit(self.newest)
         if self.scratch:
             yield self.scratch
 
@@ -114,7 +127,7 @@ class Runner:
                 if shelf is self.shelf:
                     self.warn(f"Not cached: {advise(error, words=KEYWORDS)}")
                 else:
-                    self.warn("No folder can take a program, so it compiles in this process: a crash ends it")
+                    self.warn_in_process("No folder can take a program")
         with self.loaded(self.last_resort, key, Lease()) as (seat, session):
             try:
                 result = call(session)
@@ -130,10 +143,10 @@ class Runner:
         stored = shelf.store.added
         try:
             lease = shelf.provide(shape, inputs)
-        except ModelChanged:
-            if not shelf.checked:
+        except (ModelChanged, NoChild) as why:
+            if not shelf.is_checked(shape):
                 raise
-            self.warn("The model has changed on disk, so new shapes compile in this process: a crash ends it")
+            self.warn_in_process("The model has changed on disk" if isinstance(why, ModelChanged) else str(why))
             return self.run_here(shelf, key, shape, call)
         with self.loaded(shelf, key, lease) as (seat, session):
             try:
@@ -149,16 +162,18 @@ class Runner:
         return result
 
     def run_blind(self, call: Call[T]) -> T:
+        inputs = declared_inputs(self.newest)
         if isinstance(self.shelf, NoShelf):
-            return self.run_unloaded(object(), "these inputs", Inputs({}, {}), call)
-        if not self.shelf.checked:
-            self.shelf.provide("", Inputs({}, {})).release()
+            return self.run_unloaded(object(), "these inputs", inputs, call)
+        self.warn_in_process("A binding that is not from io_binding() hides its shapes")
         try:
-            return self.run_here(self.shelf, object(), "", call)
+            if not self.shelf.is_checked(shape := shape_name(inputs.shapes)):
+                self.shelf.provide(shape, inputs).release()
+            return self.run_here(self.shelf, object(), None, call)
         except OSError as error:
             raise UserError(f"The cache cannot serve these inputs: {advise(error)} Mend it, or use run().") from error
 
-    def run_here(self, shelf: Shelf, key: Hashable, shape: str, call: Call[T]) -> T:
+    def run_here(self, shelf: Shelf, key: Hashable, shape: str | None, call: Call[T]) -> T:
         with self.loaded(shelf, key, Lease(), reuse=True) as (seat, session), shelf.compiling_here(shape):
             result = call(session)
             assert seat.loader
@@ -178,7 +193,7 @@ class Runner:
         with self.seated(seat):
             seat.hold(lease)
             if not seat.loader or seat.shelf is not shelf or seat.loader.weights.moved():
-                seat.loader = None  # so that two are never in memory
+                seat.loader = None  # before the next one takes its memory
                 seat.loader, seat.shelf = self.open(shelf), shelf
                 self.newest = seat.loader.session
             yield seat, seat.loader.session
@@ -188,6 +203,9 @@ class Runner:
             with suppress(ModelChanged):  # it may only have been touched
                 return shelf.open()
         return shelf.open()
+
+    def warn_in_process(self, why: str) -> None:
+        self.warn(f"{why}, so a new shape compiles in this process, unchecked: a crash ends it, and nothing times out")
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

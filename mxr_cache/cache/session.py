@@ -1,7 +1,9 @@
 """The InferenceSession for open dimensions: every way of running it goes to the runner."""
 
 import copy
+import ctypes
 import itertools
+import math
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -17,9 +19,11 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 
 from mxr_cache.cache.padding import Shapes
 from mxr_cache.cache.runner import Runner
-from mxr_cache.cache.vetting import Feed
+from mxr_cache.cache.samples import Feed
 from mxr_cache.errors import log
 from mxr_cache.files import T
+from mxr_cache.model import DTYPES
+from mxr_cache_example import Array
 
 ASYNC_THREADS = 4
 
@@ -40,8 +44,15 @@ def readable(values: Mapping[str, Any]) -> Feed:
     feed = {}
     for name, value in values.items():
         with suppress(Exception):  # not every device lets numpy read its tensors
-            feed[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
+            feed[name] = plain(value.numpy() if isinstance(value, ort.OrtValue) else value)
     return feed
+
+
+def plain(value: Any) -> Any:
+    """With no class of the application's, which a child could not import."""
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return np.asarray(value) if isinstance(value, np.ndarray) else value
 
 
 class Binding(ort.IOBinding):  # type: ignore[misc]
@@ -53,6 +64,8 @@ class Binding(ort.IOBinding):  # type: ignore[misc]
         self._outputs: dict[str, methodcaller] = {}
         self._shapes: Shapes = {}
         self._values: dict[str, Any] = {}
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=False)
+        self._on_device = {spec.name for spec, memory in places if memory.name.lower() != "cpu"}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_real"), name)
@@ -65,22 +78,35 @@ class Binding(ort.IOBinding):  # type: ignore[misc]
             self._owner, self._real = session, real
         return self._real
 
-    def _bind_input(self, name: str, shape: tuple[int, ...], value: Any, call: methodcaller) -> None:
+    def _bind_input(self, name: str, shape: tuple[int, ...], on_host: Array | None, call: methodcaller) -> None:
         call(self._real)
-        self._inputs[name], self._shapes[name], self._values[name] = call, shape, value
+        if on_host is not None and name in self._on_device:  # binding has copied it, so the caller may now change it
+            on_host = np.array(on_host)
+            call = methodcaller("bind_cpu_input", name, on_host)
+        self._inputs[name], self._shapes[name] = call, shape
+        self._values.pop(name, None)
+        if on_host is not None:
+            self._values[name] = on_host
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._bind_input(name, shape_of(arr_on_cpu), arr_on_cpu, methodcaller("bind_cpu_input", name, arr_on_cpu))
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self._bind_input(name, shape_of(ortvalue), ortvalue, methodcaller("bind_ortvalue_input", name, ortvalue))
+        is_on_host = ortvalue.is_tensor() and ortvalue.device_name() == "cpu"
+        on_host = readable({name: ortvalue}).get(name) if is_on_host else None
+        self._bind_input(name, shape_of(ortvalue), on_host, methodcaller("bind_ortvalue_input", name, ortvalue))
+        self._values.setdefault(name, ortvalue)
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Any, buffer_ptr: int
     ) -> None:
         call = methodcaller("bind_input", name, device_type, device_id, element_type, shape, buffer_ptr)
-        self._bind_input(name, tuple(map(int, shape)), None, call)
-        del self._values[name]
+        dtype = DTYPES.get(element_type) if isinstance(element_type, int) else element_type
+        sizes, on_host = tuple(map(int, shape)), None
+        if device_type == "cpu" and dtype is not None and buffer_ptr:
+            memory = (ctypes.c_char * (math.prod(sizes) * np.dtype(dtype).itemsize)).from_address(buffer_ptr)
+            on_host = np.frombuffer(memoryview(memory), dtype).reshape(sizes)
+        self._bind_input(name, sizes, on_host, call)
 
     def bind_output(self, name: str, *arguments: Any, **keywords: Any) -> None:
         self._real.bind_output(name, *arguments, **keywords)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,6 @@ from mxr_cache.cache.entries import (
     write_sealed,
 )
 from mxr_cache.cache.locks import compile_lock, in_use
-from mxr_cache.cache.padding import Shapes
 from mxr_cache.cache.request import Request
 from mxr_cache.cache.source import Source
 from mxr_cache.cache.sweep import make_room, require_room
@@ -33,7 +32,7 @@ MANY_SHAPES = 8
 REFUSED = "the provider refused the stored program, as it does after an update of MIGraphX, and compiled again"
 
 
-def shape_name(shapes: Shapes) -> str:
+def shape_name(shapes: Mapping[str, tuple[int, ...]]) -> str:
     """Records hold these names, so their form must not change."""
     return describe_shapes(dict(sorted(shapes.items())))
 
@@ -171,12 +170,12 @@ class ShapeStore:
             yield record
 
     @contextmanager
-    def writing(self, record: Record, shape: str) -> Iterator[list[str]]:
+    def writing(self, record: Record, shape: str | None) -> Iterator[list[str]]:
         """Within repairing(), let the provider compile. The list gets what it wrote. A failure removes that again."""
         if self.writable:
             make_room(self.request.cache_dir, {}, self.source.size)
             require_room(self.entry, self.source.size)
-        if shape and shape not in record.shapes:
+        if shape is not None and shape not in record.shapes:
             unless = ", unless a stored program fits" if self.catalog.unowned else ""
             self.request.log(logging.INFO, f"miss: compiling for the inputs {shape}{unless}")
             self.warn_of_many(len(record.programs))

@@ -33,12 +33,13 @@ class Source:
         return all(self.checksums.of(path) == self.digests[name] for name, path in files.items())
 
     @contextmanager
-    def held(self, entry: Path | None) -> Iterator[tuple[Path, Watch]]:
-        """The model's path: an intact copy's, or else the original's. Nothing may touch it during the block.
+    def held(self, entry: Path | None, copy_first: bool = True) -> Iterator[tuple[Path, Watch]]:
+        """The model's path: the entry's copy's or the original's, if intact. Nothing may touch it during the block.
 
         With it comes a watch on the external data, which a session reads again when it compiles in run().
         """
-        for files in ([self.copies_in(entry)] if entry else []) + [self.originals]:
+        places = [self.copies_in(entry), self.originals] if entry else [self.originals]
+        for files in places if copy_first else reversed(places):
             watch = Watch(*files.values())
             if self.is_in(files):
                 yield files[self.model.name], Watch(*(files[name] for name in self.data))
@@ -46,17 +47,13 @@ class Source:
         raise ModelChanged
 
     @contextmanager
-    def copied(self, entry: Path, keep: bool) -> Iterator[Path]:
+    def copied(self, entry: Path, may_copy: bool = True) -> Iterator[Path]:
         """As held(), for a compile: from a copy where there is room, so that a touch of the original costs nothing."""
-        try:
-            if keep or shutil.disk_usage(entry).free > 3 * self.size:
-                with suppress(OSError):
-                    self.copy_to(entry)
-            with self.held(entry) as (path, _):
-                yield path
-        finally:
-            if not keep:
-                self.remove_copies(entry)
+        if self.data or (may_copy and shutil.disk_usage(entry).free > 3 * self.size):
+            with suppress(OSError):
+                self.copy_to(entry)
+        with self.held(entry) as (path, _):
+            yield path
 
     def copy_to(self, entry: Path) -> None:
         for name, copy in self.copies_in(entry).items():

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import TensorProto
 from support import models
@@ -132,7 +133,9 @@ def test_random_graphs_with_several_outputs_are_right_or_refused(amd, cache, tmp
 def test_a_program_that_answers_wrongly_is_not_stored(standin, cache, tmp_path, batch):
     model = models.conv(tmp_path / "model.onnx", batch=batch)
     with Remote(standin.with_env(STANDIN_FAULT="wrong:compile"), model, cache) as user:
-        assert "disagrees with the CPU on the outputs ['y']" in user.first_error(1).text and not programs(cache)
+        errors = [user.first_error(1) for _ in range(2)]
+    assert all("disagrees with the CPU on the outputs ['y']" in error.text for error in errors)
+    assert not programs(cache) and standin.events("compile") == 1
 
 
 def test_honest_fp16_rounding_is_cached(amd, cache, tmp_path):
@@ -157,7 +160,8 @@ def test_a_model_that_the_cpu_cannot_run_is_cached_with_a_warning(standin, model
 def examine(model, spoil, x):
     examiner = Examiner(read_model(model), Setup(Provider(AMDGPU_EP), {}), {})
     sample = examiner.sample({"x": np.float32(x)})
-    return examiner.examine(sample, {name: spoil(array) for name, array in sample.outputs.items()})
+    examiner.examine(sample, {name: spoil(array) for name, array in sample.outputs.items()})
+    return sorted(examiner.excused)
 
 
 @pytest.mark.quick
@@ -187,3 +191,56 @@ def test_a_touch_of_the_model_during_the_compile_costs_nothing(standin, cache, t
     Path("go").touch()
     seen = answer(process)
     assert seen["y"] == [expected(0)] and not said(seen, "WARNING") and standin.events("compile") == 1
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        pytest.param("m = Cast<to=1>(mask) a = Mul(x, m) b = Identity(x)", id="only a mask tells them apart"),
+        pytest.param("n = Abs(x) l = Log(x) s = ReduceSum(l) a = Add(s, n) b = Mul(s, n)", id="most inputs give NaN"),
+        pytest.param(
+            "r = RandomUniformLike(x) a = Add(x, r) k = Constant<value_float=99.0>() b = Add(a, k)", id="random"
+        ),
+    ],
+)
+def test_an_exchange_that_plain_inputs_hide(standin, cache, graph):
+    ends = "g (float[2, 8] x, int64[2, 8] mask) => (float[2, 8] a, float[2, 8] b)"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {ends} {{ {graph} }}'), "m.onnx")
+    with Remote(standin, "m.onnx", "healthy") as user:
+        assert user.opened is None
+    with Remote(standin.with_env(STANDIN_FAULT="exchange:run"), "m.onnx", cache) as user:
+        assert "each other's names" in user.opened.text
+
+
+def test_a_shape_at_which_two_outputs_are_alike_vouches_for_no_other(standin, cache, tmp_path):
+    nodes = [node("Relu", ["x"], ["a"]), node("CumSum", ["a", "axis"], ["b"])]
+    ends = [tensor("x", FLOAT, ["N", 8])], [tensor(name, FLOAT, ["N", 8]) for name in "ab"]
+    model = models.save(tmp_path / "m.onnx", nodes, *ends, {"axis": 0})
+    app(released(standin, RELEASES[1]), model, cache, batches=[1, 2])
+    with Remote(standin.with_env(STANDIN_FAULT="exchange:run"), model, cache) as user:
+        assert user.run(1) == "right" and "each other's names" in user.run(2).text
+    assert said(user.seen, "Not fully checked: no input that was tried tells the outputs ['a', 'b']")
+
+
+@pytest.mark.quick
+def test_pixels_may_round_the_other_way_but_no_further(tmp_path):
+    model = models.unary(tmp_path / "m.onnx", "Cast", [64], to=TensorProto.UINT8)
+    proto = onnx.load(model)
+    proto.graph.output[0].type.tensor_type.elem_type = TensorProto.UINT8
+    onnx.save(proto, model)
+    assert examine(model, lambda y: y + 1, np.arange(64) + 0.5) == ["y"]
+    with pytest.raises(script.UserError, match="disagrees"):
+        examine(model, lambda y: y + 2, np.arange(64) + 0.5)
+
+
+def test_a_timeout_that_passes_during_the_check_keeps_the_program(standin, model, cache):
+    seen = app(standin.with_env(STANDIN_FAULT="hang:cpu session"), model, cache, timeout=5)
+    assert said(seen, "Not fully checked") and len(programs(cache)) == standin.events("compile") == 1
+
+
+def test_a_feed_that_the_cpu_refuses_too_is_the_callers_mistake(amd, cache, tmp_path):
+    nodes = [node("Gather", ["w", "ids"], ["t"]), node("Relu", ["t"], ["y"])]
+    ends = [tensor("ids", TensorProto.INT64, ["N"])], [tensor("y", FLOAT, ["N", 16])]
+    with Remote(amd, models.save(tmp_path / "m.onnx", nodes, *ends, {"w": models.weights(0)}), cache) as user:
+        outcome = user.send({"ids": np.array([99])}) or user.receive()
+    assert not said(user.seen, "WARNING") and amd.events("compile") == 1 and outcome.kind == "InvalidArgument"

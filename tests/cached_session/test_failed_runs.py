@@ -147,3 +147,12 @@ def test_seeded_runs_failures_deletions_and_restarts(amd, cache, tmp_path, seed)
                 rng.choice(harms)()
                 outcome = user.run(rng.randint(1, 3))
                 assert outcome == "right" or outcome.kind == "UserError", outcome
+
+
+def test_a_session_outlives_its_models_file_and_a_bad_feed(amd, model, cache):
+    with Remote(amd, model, cache) as user:
+        assert user.run(1) == "right"
+        model.unlink()
+        assert user.run_on({"x": np.ones((1, 8, 8, 8), np.int64)}).kind == "InvalidArgument"
+        assert user.runs([1, 2]) == ["right"] * 2
+    assert not said(user.seen, "WARNING")

@@ -1,7 +1,7 @@
 """A Ryzen's integrated Radeon beside a Radeon card."""
 
 import pytest
-from support.harness import RELEASES, app, check, released, said, text
+from support.harness import RELEASES, app, check, finish, released, said, start_app, text
 from support.models import expected
 
 
@@ -64,3 +64,11 @@ def test_a_gpu_without_kernels_is_passed_over_before_the_long_compile(machine, m
 
 def test_a_device_that_is_not_there_lists_those_that_are(machine, model):
     assert "--device 1 is " in check(machine("0i,1"), model, "--device=2").json["error"]
+
+
+@pytest.mark.parametrize("gpus", ["0i,1", "0,1"])
+def test_a_process_that_hip_shows_one_gpu_never_passes_it_off_as_the_other(machine, model, cache, gpus):
+    backend = machine(gpus, onnxruntime="1.32.0", STANDIN_HIP_REVERSED="1")
+    assert [app(backend, model, cache, device=device)["outcomes"] for device in (0, 1)] == [["miss"]] * 2
+    both = finish(start_app(backend, model, cache, scenario="variants", changes=[{"device": 0}, {"device": 1}]))
+    assert "Use that GPU from a process of its own" in both.err.splitlines()[-1]

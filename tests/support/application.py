@@ -444,12 +444,17 @@ def looks(keywords):
     return {"y": infer(session, 2), "looked": len(looked)}
 
 
+class Frame(np.ndarray):
+    """A class that a child process could not import."""
+
+
 def rebound(keywords):
     """One binding for shape after shape, and so for session after session."""
     session, y = script.cached_session(**keywords), []
     binding = session.io_binding()
     for batch in (1, 2, 1):
-        binding.bind_cpu_input("x", np.ones((batch, 32), np.float32))
+        binding.bind_cpu_input("x", frame := np.ones((batch, 32), np.float32).view(Frame))
+        frame[:] = 0  # binding has copied it to the device
         binding.bind_output("y")
         session.run_with_iobinding(binding)
         y.append(binding.copy_outputs_to_cpu()[0].tolist())

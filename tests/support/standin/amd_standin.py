@@ -476,7 +476,7 @@ class Binding(ort.IOBinding):
     def bind_cpu_input(self, name, array):
         machine.check_memory(self.entry)
         super().bind_cpu_input(name, array)
-        self.arrays[name] = array
+        self.arrays[name] = np.array(array)  # as on its way to the device
 
     def bind_ortvalue_input(self, name, value):
         super().bind_ortvalue_input(name, value)
