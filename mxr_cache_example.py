@@ -272,18 +272,13 @@ def backdate(folder: str | Path) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
 
 
-def operators_on_gpu(session: Session) -> set[str]:
-    """get_providers() is no help: it lists a provider that took no node."""
-    parts = session.get_provider_graph_assignment_info()
-    on_gpu = [part for part in parts if part.ep_name != "CPUExecutionProvider"]
-    return {node.op_type for part in on_gpu for node in part.get_nodes()}
-
-
 def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
     """Ask after a run(). Files also stay untouched if the CPU ran it, or another folder served."""
     if Path(os.environ.get(CACHE_DIR_VARIABLE) or folder).resolve() != Path(folder).resolve():
         return False
-    operators = operators_on_gpu(session)
+    parts = session.get_provider_graph_assignment_info()  # get_providers() lists even an idle one
+    on_gpu = [part for part in parts if part.ep_name != "CPUExecutionProvider"]
+    operators = {node.op_type for part in on_gpu for node in part.get_nodes()}
     if "EPContext" in operators and len(operators) > 1:  # the others were compiled
         return False
     after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}

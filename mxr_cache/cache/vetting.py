@@ -69,7 +69,7 @@ class Examiner:
         half = self.model.half or bool(self.setup.switched_on("fp16_enable"))
         half = half or any(computed_in_half(array) for array in actual.values() if array.dtype.kind == "f")
         different = [name for name in expected if differs(expected[name], actual[name], half)]
-        leeway = self.leeway(sample, half) if different else {}
+        leeway = self.leeway(sample, half) if different or self.model.random_outputs else {}
         wrong = [name for name in different if not distance(expected[name], actual[name]) <= leeway[name]]
         strays = [a for a in wrong if any(distance(expected[b], actual[a]) <= leeway[b] for b in wrong)]
         steady = [name for name in expected if not self.is_random(name)]
@@ -84,6 +84,9 @@ class Examiner:
             )
         self.excused.update(different)
         unseen = blind_spots(expected, half)
+        for a, b in itertools.permutations(expected, 2):
+            if self.is_random(a) and distance(expected[a], expected[b]) <= 2 * leeway[a]:
+                unseen.add(frozenset([a, b]))
         self.unseen = unseen if self.unseen is None else self.unseen & unseen
 
     def is_random(self, name: str) -> bool:
@@ -111,6 +114,8 @@ class Examiner:
             return half and expected.dtype.kind == "f" and not np.isfinite(actual).all()  # fp16 overflows
         slack = int(bool(ROUNDERS & operators) and expected.dtype.kind != "b" and len(np.unique(expected)) > 8)
         ties = expected.size // 50 + (expected.size > 8) if (ROUNDERS | CHOOSERS) & operators else 0
+        if "TopK" in operators and np.sum(~np.isin(actual, expected)) <= ties and expected.size > 8:
+            return True  # near ties come in another order
         return bool(np.sum(abs(expected.astype(float) - actual) > slack) <= ties)
 
     def verdict(self) -> Vetted:
@@ -125,7 +130,7 @@ class Examiner:
 def blind_spots(outputs: Arrays, half: bool) -> set[frozenset[str]]:
     """The outputs that hold no finite number, and the pairs that could be exchanged unseen."""
     floats = {name: array for name, array in outputs.items() if array.dtype.kind == "f"}
-    empty = {frozenset([name]) for name, array in floats.items() if not np.isfinite(array).any()}
+    empty = {frozenset([name]) for name, array in floats.items() if array.size and not np.isfinite(array).any()}
     pairs = itertools.combinations(outputs, 2)
     return empty | {frozenset([a, b]) for a, b in pairs if not differs(outputs[a], outputs[b], half, KERNEL_NOISE)}
 

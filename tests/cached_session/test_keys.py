@@ -24,6 +24,7 @@ from mxr_cache.sessions import open_in
 
 @pytest.mark.windows
 @pytest.mark.version
+@pytest.mark.quick
 def test_a_miss_and_then_a_hit(backend, tmp_path):
     model, cache = models.dense(tmp_path / ODD / "model.onnx"), tmp_path / ODD / "my cache"
     cold = app(backend, model, cache)
@@ -50,6 +51,7 @@ def test_a_return_to_an_earlier_version_is_a_hit_with_its_own_answers(backend, c
 
 
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.quick
 def test_new_weights_with_the_old_size_and_time(backend, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", external=external)
     app(backend, model, cache)
@@ -260,6 +262,7 @@ threading.Thread(target=serve).start()"""
         ({"settings": {"intra_op_num_threads": "two"}}, "wrong type"),
     ],
 )
+@pytest.mark.quick
 def test_bad_arguments(model, cache, keywords, message):
     with pytest.raises(script.UserError, match=message):
         script.cached_session(**{"model": model, "cache_dir": cache, "provider": "cpu"} | keywords)

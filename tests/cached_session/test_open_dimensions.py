@@ -1,4 +1,4 @@
-"""The guarded session: each input shape's program is checked, locked and announced."""
+"""A session with open dimensions: each input shape's program is checked, locked and announced."""
 
 import shutil
 from pathlib import Path

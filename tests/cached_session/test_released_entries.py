@@ -30,6 +30,7 @@ def test_pinned_dimensions(backend, cache, tmp_path, external, writer, commit):
 
 @pytest.mark.parametrize("external", [False, True])
 @EACH_RELEASE
+@pytest.mark.quick
 def test_open_dimensions_in_a_folder_that_both_use(amd, cache, tmp_path, external, commit):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     app(released(amd, commit), model, cache, batches=[1, 2])

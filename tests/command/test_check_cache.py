@@ -56,6 +56,7 @@ def assert_four_verdicts(backend, model, path, program):
 
 
 @pytest.mark.windows
+@pytest.mark.quick
 def test_a_migraphx_folder(amd, model, theirs):
     fill(amd, model, theirs)
     assert_four_verdicts(amd, model, theirs, next(theirs.glob("*.mxr")))

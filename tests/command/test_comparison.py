@@ -12,6 +12,8 @@ from support.harness import ROOT
 from mxr_cache.compare import Tolerance
 from mxr_cache.compare import compare as compare_outputs
 
+pytestmark = pytest.mark.quick
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 NUMBERS = st.sampled_from(["f2", "f4", "f8", "c8", "i1", "i8", "u1", "u8", "?"])
 ARRAYS = npst.arrays(NUMBERS, npst.array_shapes(min_dims=0, max_dims=3, max_side=4))

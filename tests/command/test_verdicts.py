@@ -12,6 +12,8 @@ from mxr_cache.children import Failure
 from mxr_cache.recipes import MODES
 from mxr_cache.sessions import Placement
 
+pytestmark = pytest.mark.quick
+
 FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 
 

@@ -4,9 +4,12 @@ import re
 import shutil
 import tomllib
 
+import pytest
 from support.harness import CPU, ROOT, SCRIPT, finish, spawn
 
 import mxr_cache_example as script
+
+pytestmark = pytest.mark.quick
 
 REQUIREMENTS = [
     line.partition("  #")[0] for line in (ROOT / "requirements.txt").read_text().splitlines() if line[0] != "#"

@@ -54,6 +54,7 @@ def test_the_users_own_choice_of_visible_gpus_stands(machine, model):
     assert result.code == 0 and gpus_of(result) == [(1, 0, True)]
 
 
+@pytest.mark.quick
 def test_a_gpu_without_kernels_is_passed_over_before_the_long_compile(machine, model, cache):
     backend = machine("0i,1", STANDIN_NO_CONV="gfx1036")
     result = check(backend, model, "--mode=cache_dir")

@@ -60,7 +60,7 @@ def test_a_hit_starts_no_process_and_an_updated_package_is_noticed(windows, mode
     assert said(app(mirrored, model, cache), "miss: changed: provider")
 
 
-def test_the_lesson_finds_the_package(windows, model, tmp_path):
+def test_the_example_finds_the_package(windows, model, tmp_path):
     package(tmp_path / ODD, "1.8.65.0")
     code = f"import sys; sys.path.append({str(ROOT)!a}); import mxr_cache_example as m; m.demo('model.onnx')"
     result = finish(spawn(windows, "-c", code))
