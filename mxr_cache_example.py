@@ -29,13 +29,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 __version__ = "1.2.0"
 
 
 def explain_failed_import(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """One line of advice in place of a traceback."""
+    """Skip to step 1: this only turns a missing package into one line of advice."""
     if KeyboardInterrupt in (kind, type(error.__cause__)):
         sys.exit(130)
     if not isinstance(error, ImportError):
@@ -114,7 +114,7 @@ def show_status(text: str) -> None:
 
 # --- 2. Find AMD's plugin, register it and pick the GPU -------------------------------------------
 
-LIBRARIES = ("amdgpu-ep", "migraphx-ep", "migraphx-backend")  # the first is an umbrella
+LIBRARIES = ("amdgpu-ep", "migraphx-ep", "migraphx-backend")  # amdgpu-ep forwards to a back end
 PACKAGE_FAMILIES = (
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
@@ -184,9 +184,9 @@ def pick_gpu(library: Path) -> tuple[Device, Options]:
     if not entries:
         raise RuntimeError("it lists no GPU. Check the driver")
     gpu = min(entries, key=adapter_number)
-    if umbrella:  # left to itself, it sends some GPUs to DirectML, which writes no .mxr
+    if umbrella:  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
         return gpu, {"profile": "migraphx", "device_id": str(adapter_number(gpu))}
-    return gpu, {"device_id": str(entries.index(gpu))}
+    return gpu, {"device_id": str(entries.index(gpu))}  # a back end lists them in HIP's order
 
 
 # --- 3. Open a session, with the cache on in one of three ways ------------------------------------
@@ -241,7 +241,7 @@ def with_epcontext(
 ) -> Session:  # fmt: skip
     """Compile once into a context model; from then on open that, and ignore `model`.
 
-    So use one folder for each model and shape, and pin every dimension.
+    So use one folder for each model and shape, and pin every dimension. `amd` is the vendor.
     """
     context = os.path.join(folder, "model_ctx.onnx")
     if os.path.exists(context):
@@ -354,6 +354,13 @@ def find_exchanged(cpu: Arrays, gpu: Arrays, noise: dict[int, float], half: bool
 # --- 6. Make each start in a new process, as a restart of an application would --------------------
 
 
+class Start(NamedTuple):
+    outputs: Arrays
+    seconds: float  # until they came
+    loaded: bool
+    gpus: list[str]  # the one that was used comes first
+
+
 def start_on_cpu(model: str) -> tuple[Arrays, dict[str, int], Arrays]:
     """Random inputs, a size of 1 for each dimension that the model leaves open, and the outputs."""
     session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
@@ -361,15 +368,15 @@ def start_on_cpu(model: str) -> tuple[Arrays, dict[str, int], Arrays]:
     feed, random = {}, np.random.default_rng(0)
     for spec in session.get_inputs():
         shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
+        if not re.fullmatch(r"tensor\((float(16)?|double|bool|u?int\d\d?)\)", spec.type):
+            raise RuntimeError(f"this script cannot make an input of {spec.type}")
         dtype = "float32" if spec.type == "tensor(float)" else spec.type[len("tensor(") : -1]
         feed[spec.name] = np.asarray(random.uniform(1, 2, shape), dtype)
     return feed, dims, run(session, feed)
 
 
-def start_on_gpu(
-    library: Path, model: str, feed: Arrays, dims: dict[str, int], mode: str | None = None
-) -> tuple[Arrays, float, bool, str]:
-    """The outputs, the seconds until they came, whether the program was loaded, and the GPU."""
+def start_on_gpu(library: Path, model: str, feed: Arrays, dims: dict[str, int], mode: str) -> Start:
+    """An empty mode means no cache."""
     os.environ.pop(CACHE_DIR_VARIABLE, None)  # a leftover one would overrule every mode
     gpu, options = pick_gpu(library)
     folder = mode or "none"  # a short relative name works in every mode, whatever the path above it
@@ -380,8 +387,9 @@ def start_on_gpu(
         session = open_session(model, new_settings(dims), gpu, options)
     outputs = run(session, feed)
     seconds = time.perf_counter() - began
-    name = f"{gpu.device.metadata.get('Description', 'AMD GPU')}, adapter {adapter_number(gpu)}"
-    return outputs, seconds, was_loaded(session, folder, before), name
+    listed = sorted(register(library), key=adapter_number)
+    gpus = [f"{e.device.metadata.get('Description')}, adapter {adapter_number(e)}" for e in listed]
+    return Start(outputs, seconds, was_loaded(session, folder, before), gpus)
 
 
 def run(session: Session, feed: Arrays) -> Arrays:
@@ -398,23 +406,24 @@ def in_new_process(what: str, work: str, start: Any, *arguments: object) -> Any:
         from unittest.mock import patch
 
         with patch.dict(os.environ):  # which puts it back afterwards
-            answer(work)
+            child_main(work)
     else:
         code = "import runpy, sys; sys.tracebacklimit = 0; "
-        code += "runpy.run_path(sys.argv[1])['answer'](sys.argv[2])"
+        code += "runpy.run_path(sys.argv[1])['child_main'](sys.argv[2])"
         child = subprocess.run([sys.executable, "-Pc", code, __file__, work], capture_output=True)
     if not Path(work, "answer").exists():
         ending = "failed" if child.returncode == 1 else f"crashed with status {child.returncode}"
-        last_words = " ".join(child.stderr.decode(errors="replace").split())[-500:]
-        raise RuntimeError(f"{what} {ending}: {last_words!a}")
+        printed = re.sub(r".*\[W:.*|\x1b.*?m", "", child.stderr.decode(errors="replace"))
+        raise RuntimeError(f"{what} {ending}: {' '.join(printed.split())[-500:]!a}")
     return pickle.loads(Path(work, "answer").read_bytes())
 
 
-def answer(work: str) -> None:
+def child_main(work: str) -> None:
     """The other end of in_new_process()."""
     name, arguments = pickle.loads(Path(work, "call").read_bytes())
     with contextlib.chdir(work):
-        Path("answer").write_bytes(pickle.dumps(globals()[name](*arguments)))
+        Path("part").write_bytes(pickle.dumps(tuple(globals()[name](*arguments))))
+        rename(Path("part"), Path("answer"))
 
 
 # --- 7. Put it together ---------------------------------------------------------------------------
@@ -424,36 +433,36 @@ def try_modes(model: str, library: Path, work: str) -> bool:
     """Print a line for each mode. Returns whether they all work."""
     feed, dims, on_cpu = in_new_process(f"Running {model} on the CPU", work, start_on_cpu, model)
 
-    def start(what: str, mode: str | None = None) -> Any:
-        return in_new_process(what, work, start_on_gpu, library, model, feed, dims, mode)
+    def start(what: str, mode: str = "") -> Start:
+        return Start(*in_new_process(what, work, start_on_gpu, library, model, feed, dims, mode))
 
     backend = library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
     try:
-        fresh, seconds, _, gpu = start(f"Compiling with {library}")
+        fresh = start(f"Compiling with {library}")
     except RuntimeError as error:  # as from onnxruntime 1.31, on a PC with two adapters
         if backend.name == library.name.lower() or not backend.exists():
             raise
         print(f"{error}. Its back end often works by itself.", file=sys.stderr)
         library = backend
-        fresh, seconds, _, gpu = start(f"Compiling with {library}")
-    half = any(computed_in_half(array) for array in fresh.values() if array.dtype.kind == "f")
-    print(f"GPU: {gpu}. To list the others, or to pick one, add --device 0 or --device 1.")
-    verdict = compare_all(on_cpu, fresh, DEVICE_NOISE, half)
-    print(f"Fresh compile: {seconds:.2f} s, outputs vs CPU: {verdict}")
-    if exchanged := find_exchanged(on_cpu, fresh, DEVICE_NOISE, half):
+        fresh = start(f"Compiling with {library}")
+    print(f"GPU: {'. Not used: '.join(fresh.gpus)}. To pick another, the checker has --device.")
+    half = any(computed_in_half(a) for a in fresh.outputs.values() if a.dtype.kind == "f")
+    verdict = compare_all(on_cpu, fresh.outputs, DEVICE_NOISE, half)
+    doubt = ". Do not trust this GPU's answers yet" if verdict == "different" else ""
+    print(f"Fresh compile: {fresh.seconds:.2f} s, outputs vs CPU: {verdict}{doubt}")
+    if exchanged := find_exchanged(on_cpu, fresh.outputs, DEVICE_NOISE, half):
         print(f"These outputs came back under each other's names, cached or not: {exchanged!a}")
     working = 0
     for mode in MODES:
         try:
-            _, cold, _, _ = start(f"The cold start of {mode}", mode)
-            outputs, warm, loaded, _ = start(f"The warm start of {mode}", mode)
+            cold, warm = (start(f"The {which} start of {mode}", mode) for which in ("cold", "warm"))
         except RuntimeError as error:
-            print(f"{mode:<10} loaded from disk: NO   {error}", flush=True)
+            print(f"{mode:<10} loaded from disk: NO   {error}")
             continue
-        verdict, yes = compare_all(fresh, outputs, KERNEL_NOISE, False), "yes" if loaded else "NO"
-        line = f"{mode:<10} loaded from disk: {yes:<4} outputs vs fresh: {verdict:<12}"
-        print(f"{line} cold {cold:.2f} s, warm {warm:.2f} s", flush=True)
-        working += loaded and verdict in ("identical", "close")
+        verdict = compare_all(fresh.outputs, warm.outputs, KERNEL_NOISE, half=False)
+        line = f"{mode:<10} loaded from disk: {'yes' if warm.loaded else 'NO':<4} outputs vs fresh:"
+        print(f"{line} {verdict:<12} cold {cold.seconds:.2f} s, warm {warm.seconds:.2f} s")
+        working += warm.loaded and verdict in ("identical", "close")
     return working == len(MODES)
 
 
@@ -463,7 +472,7 @@ def demo(model: str | Path, library: str | Path | None = None) -> None:
         try_modes(str(Path(model).absolute()), find_plugin(library), work)
 
 
-def example(model: Path, given: str | None) -> tuple[int, str]:
+def run_example(model: Path, given: str | None) -> tuple[int, str]:
     """The example, as a command. Returns the exit code, and what went wrong."""
     try:
         if model.name == RESNET_NAME and not os.path.lexists(model):
@@ -478,7 +487,7 @@ def example(model: Path, given: str | None) -> tuple[int, str]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
             if try_modes(str(model.absolute()), library, work):
                 return 0, ""
-        return 1, "Not every mode works. Is ORT_MIGRAPHX_FORCE_RECOMPILE or the like set?"
+        return 1, "Not every mode is shown to work. After a NO, look for ORT_MIGRAPHX_* variables"
     except (OSError, RuntimeError) as error:
         return 2, str(error)
 
@@ -503,7 +512,7 @@ def __getattr__(name: str) -> Any:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore
     has_checker = bool(importlib.util.find_spec("mxr_cache"))
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False, add_help=not has_checker)
     parser.add_argument("--model", type=os.path.expanduser, default=RESNET_NAME)
@@ -513,7 +522,7 @@ if __name__ == "__main__":
         sys.exit(__getattr__("main")())
     code, problem = 2, f"{others!a} is for the checker: {GET_PACKAGE}"
     if not others:
-        code, problem = example(Path(flags.model), flags.ep_library)
+        code, problem = run_example((flags.model), flags.ep_library)
     if code and has_checker:
         print(f"{problem}\nThe checker in mxr_cache takes over.", file=sys.stderr)
         code = __getattr__("main")()

@@ -12,7 +12,9 @@ import onnxruntime as ort
 
 from mxr_cache.errors import FLAGS, Symptom, Words, one_line, symptoms
 
-UPDATE_PACKAGE = "Update AMD's package to 1.8.65 or newer: run the command once with --install-ep"
+UPDATE_PACKAGE = (
+    "Update AMD's package to 1.8.65: on Windows, run the command once with --install-ep and no --ep-library"
+)
 DISCONTINUED = ("onnxruntime-directml", "onnxruntime-rocm")  # these builds have no newer release to update to
 
 
@@ -27,7 +29,8 @@ def cures(words: Words) -> dict[Symptom, str]:
     no_context = "EPContext cannot hold this model: use the mode cache_dir."
     return {
         Symptom.UMBRELLA_REFUSED: (
-            f"From 1.31, onnxruntime refuses this amdgpu-ep. To use onnxruntime 1.30, {change_runtime('<1.31')}."
+            f"From 1.31, onnxruntime refuses this amdgpu-ep. Where migraphx-backend does not serve in its place, "
+            f"use onnxruntime 1.30: {change_runtime('<1.31')}."
         ),
         Symptom.NAME_TAKEN: "This process has another library under that name: use that one.",
         Symptom.RUNTIME_TOO_OLD: f"This package needs a newer one. {update_runtime()}.",

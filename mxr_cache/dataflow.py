@@ -32,16 +32,21 @@ def downstream_of_random(nodes: Iterable[Any]) -> set[str]:
     return random
 
 
-def is_data_shaped(model: Any, inputs: set[str]) -> bool:
-    """A false yes costs only some checksums, so a function is not looked into."""
-    varying, functions = inputs | downstream_of_random(model.graph.node), {f.name for f in model.functions}
-    for node in model.graph.node:
-        first = next((first for names, first in SHAPED_FROM.items() if names.fullmatch(str(node.op_type))), None)
-        if first == 0 or node.op_type in functions:
-            if varying & reads(node):
-                return True
-        elif first and varying.intersection(node.input[first:]):
-            return True
+def varying_tensors(graph: Any, inputs: set[str]) -> set[str]:
+    """Those whose values follow from the inputs' values, or from chance."""
+    varying = inputs | downstream_of_random(graph.node)
+    for node in graph.node:
         if varying & reads(node) and node.op_type not in ("Shape", "Size"):
             varying.update(node.output)
+    return varying
+
+
+def is_data_shaped(model: Any, varying: set[str]) -> bool:
+    """A false yes costs only some checksums, so a function is not looked into."""
+    functions = {function.name for function in model.functions}
+    for node in model.graph.node:
+        first = next((first for names, first in SHAPED_FROM.items() if names.fullmatch(str(node.op_type))), None)
+        deciding = reads(node) if first == 0 or node.op_type in functions else node.input[first:] if first else ()
+        if varying.intersection(deciding):
+            return True
     return False

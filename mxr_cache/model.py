@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxr_cache.dataflow import downstream_of_random, is_data_shaped, walk
+from mxr_cache.dataflow import downstream_of_random, is_data_shaped, varying_tensors, walk
 from mxr_cache.errors import UserError, Words
 
 PROTOBUF_LIMIT = 2 * 2**30
@@ -38,6 +38,7 @@ class Model:
     twin_branches: bool  # two subgraphs give a tensor the same name
     data_shaped: bool  # the values of the inputs can decide a tensor's shape
     random_outputs: frozenset[str]
+    constant_outputs: frozenset[str]  # no input's values reach them, as with anchors
     compiled_by: str  # in a context model: the provider, and the files that hold its programs
     programs: tuple[str, ...]
 
@@ -89,7 +90,9 @@ def read_model(path: Path, data_folder: Path | None = None) -> Model:
     data = external_data(path, data_folder or path.parent, tensors)
     types = {tensor.data_type for tensor in tensors} | {a.i for a in attributes if a.name == "to"}
     branch_names = Counter(name for graph in subgraphs for node in graph.node for name in node.output if name)
-    inputs = read_inputs(proto)
+    inputs, outputs = read_inputs(proto), frozenset(value.name for value in proto.graph.output)
+    varying = varying_tensors(proto.graph, {spec.name for spec in inputs})
+    data_shaped = is_data_shaped(proto, varying)
     contexts = [{a.name: a for a in node.attribute} for node in nodes if node.op_type == "EPContext"]
     apart = [c for c in contexts if {"embed_mode", "ep_cache_context"} <= c.keys() and not c["embed_mode"].i]
     return Model(
@@ -101,8 +104,9 @@ def read_model(path: Path, data_folder: Path | None = None) -> Model:
         size=path.stat().st_size + sum(((data_folder or path.parent) / name).stat().st_size for name in data),
         half=FLOAT16 in types,
         twin_branches=max(branch_names.values(), default=0) > 1,
-        data_shaped=is_data_shaped(proto, {spec.name for spec in inputs}),
-        random_outputs=frozenset(downstream_of_random(proto.graph.node) & {out.name for out in proto.graph.output}),
+        data_shaped=data_shaped,
+        random_outputs=outputs & downstream_of_random(proto.graph.node),
+        constant_outputs=frozenset() if data_shaped else outputs - varying,
         compiled_by=next((c["source"].s.decode(errors="replace") for c in contexts if "source" in c), ""),
         programs=tuple(c["ep_cache_context"].s.decode(errors="replace") for c in apart),
     )

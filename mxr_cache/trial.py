@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from mxr_cache.children import Children
-from mxr_cache.errors import UserError
+from mxr_cache.errors import Symptom, UserError, symptoms
 from mxr_cache.gpus import list_gpus
 from mxr_cache.providers import Provider, Setup, make_setup
 from mxr_cache.sessions import open_in, placement
@@ -38,8 +38,13 @@ def trial_of(gpu: Provider, options: Options) -> Callable[[], None]:
 
 
 def run_trial(setup: Setup, model: bytes) -> None:
-    session = open_in(None, None, setup, model, {})
-    (answer,) = session.run(None, {"trial_x": np.arange(1, 10, dtype=np.float32).reshape(1, 1, 3, 3)})
+    try:
+        session = open_in(None, None, setup, model, {})
+        (answer,) = session.run(None, {"trial_x": np.arange(1, 10, dtype=np.float32).reshape(1, 1, 3, 3)})
+    except Exception as error:  # the provider's errors have no common base
+        if symptoms(error) != [Symptom.MIGRAPHX_FAILED]:
+            raise
+        raise UserError("MIGraphX could not compile a tiny Conv and MatMul, so it may lack kernels for it") from error
     if not np.allclose(answer.ravel(), [178, 262, 298, 442], rtol=0.05) or placement(session, setup.traits).all_on_cpu:
         raise UserError("a tiny model did not run there, or gave a wrong answer")
 

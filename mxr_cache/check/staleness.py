@@ -9,7 +9,7 @@ from mxr_cache.advice import advise
 from mxr_cache.check.measure import Start
 from mxr_cache.check.verdicts import Reference, Row, Trial, judge
 from mxr_cache.children import Failure
-from mxr_cache.compare import Match, Tolerance, same_bits
+from mxr_cache.compare import Match, Tolerance
 from mxr_cache.errors import Symptom, symptoms
 from mxr_cache.files import matching
 from mxr_cache.recipes import Mode
@@ -48,42 +48,36 @@ def is_stuck(runs: list[Array]) -> bool:
     return all(run.shape == first.shape and len(np.union1d(run, first)) <= 1 for run in runs)
 
 
-def unseen_part(fresh: list[Array], cached: list[Array]) -> str | None:
-    """A slice of an output, such as a detector's column of scores, in which a change could hide.
+def unseen_values(fresh: list[Array], cached: list[Array]) -> Array:
+    """Where in an output a change could hide, as in a detector's scores that stay near 0 beside its boxes.
 
-    Each must move with the inputs, by degrees, and the cached program must follow that far better than it moves.
-    So a slice is judged at its own scale, however small that is beside the others.
+    A value must move with the inputs, and the cached program must follow it far better than it moves. So each is judged
+    at its own scale, however small that is beside the others.
     """
-    shape = fresh[0].shape
-    pairs = [(a.real, b.real) for a, b in zip(fresh, cached, strict=True) if a.shape == b.shape == shape]
+    pairs = [(a.real, b.real) for a, b in zip(fresh, cached, strict=True) if a.shape == b.shape == fresh[0].shape]
+    wide = np.result_type(fresh[0].real, np.float32)
     with np.errstate(all="ignore"):
         low, high = (reduce(extreme, (a for a, _ in pairs)) for extreme in (np.fmin, np.fmax))
-        by_degrees = reduce(np.logical_or, ((low < a) & (a < high) for a, _ in pairs))
-        moved = by_degrees if by_degrees.any() else low < high  # an output of flags can only jump
-        spread = np.where(moved, np.subtract(high, low, dtype=np.float32 if low.itemsize < 4 else None), 0)
-        gap = reduce(np.fmax, (np.fmax(a, b) - np.fmin(a, b) for a, b in pairs), np.zeros(shape, low.dtype))
-        spread = np.where(high <= -9000.0, np.inf, spread)  # a mask, which is not meant to move
-    for axis in (axis for axis, size in reversed(list(enumerate(shape))) if size > 1):
-        others = tuple(other for other in range(len(shape)) if other != axis)
-        hidden = np.flatnonzero(~(gap.max(others) < spread.max(others) / 10))
-        if hidden.size:
-            return f"{hidden.size} of the {shape[axis]} slices along axis {axis}, from number {hidden[0]},"
-    return None
+        gap = reduce(np.fmax, (abs(np.subtract(a, b, dtype=wide)) for a, b in pairs), np.zeros(low.shape, wide))
+        return np.asarray(~(gap < np.subtract(high, low, dtype=wide) / 10))
 
 
-def blind_spot(fresh: Start, warm: Start, tolerance: Tolerance) -> str | None:
+def blind_spot(reference: Reference, warm: Start) -> str | None:
     """Why a stale program might have matched too, if it might."""
+    fresh = reference.fresh
     both = [(a, b) if a and b else None for a, b in zip(fresh.probed, warm.probed, strict=True)]
     telling, plain = False, "such plain outputs would match a stale program too"
     for name, output in fresh.outputs.items():
         pairs = [pair for pair in [(fresh.outputs, warm.outputs), *both] if pair and name in pair[0].keys() & pair[1]]
         runs, cached = ([pair[side][name] for pair in pairs] for side in (0, 1))
-        tells = is_telling([output, *(pair[0][name] for pair in both[:2] if pair and name in pair[0])], tolerance)
+        nudged_and_shaken = [pair[0][name] for pair in both[:2] if pair and name in pair[0]]
+        tells = is_telling([output, *nudged_and_shaken], reference.tolerance)
         if not tells and is_stuck(runs):
             return plain
-        moves = output.dtype.kind == "f" and output.size and not all(same_bits(output, run) for run in runs)
-        if (tells or moves) and (part := unseen_part(runs, cached)):
-            return f"{plain}: in '{name}', {part} are too small or too stuck to tell two models apart"
+        should_move = output.dtype.kind == "f" and name not in reference.model.constant_outputs
+        if (tells or should_move) and (unseen := unseen_values(runs, cached)).any():
+            first = list(map(int, np.unravel_index(unseen.argmax(), unseen.shape)))
+            return f"{plain}: {unseen.sum()} values of '{name}', from {first} on, are too small or too stuck to tell"
         telling |= tells
     return None if telling else plain
 
@@ -109,9 +103,9 @@ def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
         return replace(row, reason=f"{why} {doubt}")
     if matching(trial.after.keys() - trial.before, "*.mxr"):
         return replace(row, reason=f"{NO_ENTRY} for one of its partitions. Run your application once to fill it.")
-    if row.status == "ok" and (blind := blind_spot(reference.fresh, warm, reference.tolerance)):
-        sizes = " ".join(f"--dim {name}=8" for name in reference.model.dim_names)
-        larger = f", or larger sizes, such as {sizes}" if sizes else ""
-        why = f"loads, but {blind}. Give real data with --inputs{larger}."
+    if row.status == "ok" and (blind := blind_spot(reference, warm)):
+        names = ", ".join(reference.model.dim_names)
+        larger = f" Or audit a larger size that the cache holds, with --dim ({names})." if names else ""
+        why = f"loads, but {blind}. Give real data that moves them with --inputs.{larger}"
         return replace(undecided, reason=why, match=Match("inconclusive", 0.0))
     return row

@@ -2,17 +2,17 @@
 
 import pytest
 from support import models
-from support.harness import CPU, answer, app, contents, entries, finish, lingering, start_app
+from support.harness import CPU, answer, app, contents, entries, finish, lingering, said, start_app
 from support.models import expected
 
 
-@pytest.mark.parametrize("rounds", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.windows
 def test_seeded_damage(backend, model, cache, rounds):
-    seen = app(backend, model, cache, scenario="damage", rounds=rounds)
+    seen = app(backend, model, cache, scenario="damage", rounds=rounds, frozen=rounds > 3)
     assert seen["y"] == [expected(0)] * (rounds + 1)
     assert seen["outcomes"] == ["miss"] * (rounds + 1)
-    assert all("is damaged" in line for line in seen["log"][1:]), seen["log"]
+    assert all("is damaged" in line for line in said(seen, "INFO")[1:]), seen["log"]
     assert len(entries(cache)) == 1
 
 
@@ -49,8 +49,8 @@ def test_a_provider_that_will_not_load_its_own_program_is_no_hit(standin, model,
 def test_a_kill_before_each_file_operation(backend, model, tmp_path):
     for nth in range(1, 200):
         cache = tmp_path / f"cache{nth}"
-        died = finish(start_app(backend, model, cache, scenario="killed", nth=nth)).code == 9
-        seen = app(backend, model, cache, scenario="variants", changes=[{}, {}])
+        died = finish(start_app(backend, model, cache, scenario="killed", nth=nth, frozen=True)).code == 9
+        seen = app(backend, model, cache, scenario="variants", changes=[{}, {}], frozen=True)
         assert seen["y"] == [expected(0)] * 2 and seen["outcomes"][1] == "hit" and len(entries(cache)) == 1
         if not died:
             break

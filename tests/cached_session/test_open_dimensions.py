@@ -182,7 +182,7 @@ def test_shapes_that_pile_up_get_one_warning(amd, model, cache):
 
 
 def test_a_start_with_50_shapes_reads_only_those_that_it_runs(amd, model, cache):
-    app(amd, model, cache, scenario="audited", frozen=True, batches=list(range(1, 51)))  # quicker with no child
+    app(amd, model, cache, frozen=True, batches=list(range(1, 51)))
     seen = app(amd, model, cache, scenario="audited", batches=[7, 30, 7])
     assert len(seen["read"]) == 2 and seen["outcomes"] == ["hit"] and seen["is_session"] and not seen["imported"][1:]
 

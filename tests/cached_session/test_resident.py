@@ -116,7 +116,7 @@ def test_shapes_that_depend_on_ever_new_data_get_the_warning_and_the_bound(amd, 
 
 def test_with_a_node_on_the_cpu_a_change_of_shape_looks_at_one_program(amd, cache, tmp_path):
     split, model = amd.with_env(STANDIN_UNSUPPORTED="Scaler"), models.scale(tmp_path / "m.onnx", 2, "N", cpu_node=True)
-    app(split, model, cache, scenario="audited", frozen=True, batches=list(range(1, 21)))
+    app(split, model, cache, frozen=True, batches=list(range(1, 21)))
     seen = app(split, model, cache, scenario="looks")
     assert (seen["y"], seen["looked"]) == ([[4] * 4] * 2, 1)
 

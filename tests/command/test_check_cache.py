@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import onnx.parser
 import onnxruntime as ort
 import pytest
 from onnx import TensorProto
@@ -24,7 +25,7 @@ from support.harness import (
 from support.models import FLOAT, node, tensor
 from support.plain import CONTEXT, fill
 
-from mxr_cache.check.staleness import unseen_part
+from mxr_cache.check.staleness import unseen_values
 
 
 @pytest.fixture
@@ -274,6 +275,28 @@ def test_scores_that_are_too_small_or_too_stuck_beside_boxes_are_no_yes(tmp_path
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("factor", "seen"), [(1 + 1e-3, True), (2, False)])
-def test_a_slice_is_judged_at_its_own_scale(factor, seen):
+def test_each_value_is_judged_at_its_own_scale(factor, seen):
     fresh = list(np.random.default_rng(0).random((8, 5, 3)) * [600, 600, 1e-9])
-    assert (unseen_part(fresh, [run * [1, 1, factor] for run in fresh]) is None) == seen
+    assert unseen_values(fresh, [run * [1, 1, factor] for run in fresh]).any() != seen
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tail", "status"),
+    [
+        ("float[4, 4] s", "c = Constant<value_float=0.001>() p = Sigmoid(low) s = Max(p, c)", "inconclusive"),
+        (
+            "float[4, 4] s",
+            "c = Constant<value_float=-1e4>() on = Greater(low, x) s = Where(on, low, c)",
+            "inconclusive",
+        ),
+        ("float[8, 4] s", "p = Sigmoid(low) r = Round(p) s = Concat<axis=0>(x, r)", "inconclusive"),
+        ("float[2] s", "s = Constant<value_floats=[0.3, 0.7]>()", "ok"),
+    ],
+    ids=["clamped", "masked", "a stuck block", "anchors"],
+)
+def test_only_what_no_input_reaches_may_stand_still(tmp_path, outputs, tail, status):
+    body = f"boxes = Neg(x) k = Constant<value_float=30.0>() low = Sub(x, k) {tail}"
+    graph = f'<ir_version: 8, opset_import: ["": 17]> g (float[4, 4] x) => (float[4, 4] boxes, {outputs}) {{ {body} }}'
+    onnx.save(onnx.parser.parse_model(graph), model := tmp_path / "model.onnx")
+    check(CPU, model, "--out-dir=out")
+    assert audit(CPU, model, tmp_path / "out")["status"] == status

@@ -84,7 +84,7 @@ def test_where_onnxruntime_refuses_the_umbrella_its_back_end_serves(alone, stand
 
 def test_it_says_which_gpu_it_took(alone, standin, model):
     result = alone(standin.with_env(STANDIN_GPUS="1,0i", STANDIN_ONNXRUNTIME="1.30.1"), model)
-    assert re.search(r"^GPU: .*integrated.*adapter 0\b.*--device", result.out, re.MULTILINE)
+    assert re.search(r"^GPU: .*integrated.*adapter 0\. Not used: .*adapter 1.*--device", result.out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -145,3 +145,8 @@ def test_inputs_that_are_whole_numbers(alone, standin):
     nodes = [models.node("Gather", ["table", "ids"], ["t"]), models.node("Relu", ["t"], ["y"])]
     ends = [models.tensor("ids", 7, ["N", "S"])], [models.tensor("y", models.FLOAT, ["N", "S", 4])]
     assert alone(standin, models.save(Path("model.onnx"), nodes, *ends, table)).code == 0
+
+
+def test_an_input_of_text_is_named(alone, standin):
+    result = alone(standin, models.unary(Path("model.onnx"), "Identity", kind=8))
+    assert result.code == 2 and "cannot make an input of tensor(string)" in result.err

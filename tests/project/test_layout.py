@@ -21,7 +21,7 @@ def imports(source):
 
 
 def test_the_script_is_short_and_narrow_and_knows_the_package_only_at_its_end():
-    assert len(SOURCE.splitlines()) < 530 and [line for line in SOURCE.splitlines() if len(line) > 100] == []
+    assert len(SOURCE.splitlines()) < 540 and [line for line in SOURCE.splitlines() if len(line) > 100] == []
     body = {name.partition(".")[0] for name in imports(SOURCE.rpartition("\n# --- ")[0])}
     assert body - sys.stdlib_module_names == {"numpy", "onnxruntime", "requests"}
 

@@ -347,7 +347,6 @@ def tries(keywords):
 def audited(keywords):
     """Which processes it starts, and which programs it reads."""
     children, read = [], []
-    sys.frozen = keywords.pop("frozen", False)
 
     def audit(event, arguments):
         if event == "subprocess.Popen":
@@ -376,7 +375,7 @@ def serve(keywords):
             outcome = type(error).__name__, str(error)
         print("\nreply", base64.b64encode(pickle.dumps(outcome)).decode(), flush=True)
 
-    sessions, sys.frozen = [], keywords.pop("frozen", False)
+    sessions = []
     reply(lambda: sessions.append(script.cached_session(**keywords)))
     for line in sys.stdin:
         reply(lambda line=line: sessions[0].run(None, pickle.loads(base64.b64decode(line))))
@@ -464,6 +463,8 @@ def rebound(keywords):
 if __name__ == "__main__":
     logging.getLogger("mxr_cache_example").addHandler(Collect())
     logging.getLogger("mxr_cache_example").setLevel(logging.INFO)
-    seen = globals()[sys.argv[1]](json.loads(sys.argv[2]))
+    request = json.loads(sys.argv[2])
+    sys.frozen = request.pop("frozen", False)  # then it starts no child, which also makes a long loop quicker
+    seen = globals()[sys.argv[1]](request)
     outcomes = [line.split()[1].rstrip(":") for line in LOG if line.startswith("INFO")]
     print("\n" + json.dumps(seen | {"log": LOG, "outcomes": outcomes}))
