@@ -522,7 +522,7 @@ if __name__ == "__main__":
         sys.exit(__getattr__("main")())
     code, problem = 2, f"{others!a} is for the checker: {GET_PACKAGE}"
     if not others:
-        code, problem = run_example((flags.model), flags.ep_library)
+        code, problem = run_example(Path(flags.model), flags.ep_library)
     if code and has_checker:
         print(f"{problem}\nThe checker in mxr_cache takes over.", file=sys.stderr)
         code = __getattr__("main")()

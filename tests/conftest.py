@@ -21,11 +21,27 @@ def pytest_report_header():
     return f"onnxruntime {ort.__version__}; tests marked amd run on {REAL_AMD or 'the stand-in'}"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every test, and every case of the sampled ones")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"amd", "each_amd"} & set(item.fixturenames):
             item.add_marker("amd")
+    yield  # -m and -k choose first
+    if not config.getoption("thorough"):
+        left_out = [item for item in items if item.get_closest_marker("thorough")] + spare_cases(items)
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
+def spare_cases(items):
+    """All but the last case of each sampled test. Where it runs on each back end, that one is AMD's."""
+    sampled = [item for item in items if item.get_closest_marker("sampled")]
+    last = {item.function: item for item in sampled}
+    return [item for item in sampled if item is not last[item.function]]
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ from mxr_cache.cache.entries import (
     our_files,
     owner_of,
     read_manifest,
+    read_record,
     read_sealed,
     write_sealed,
 )
@@ -33,6 +34,7 @@ SPARE_BYTES = 2**16  # of disk space, for the manifest and the record
 
 def discard(entry: Path) -> bool:
     """Remove our files from an entry, unless a session is using it. Returns whether they went."""
+    copies = read_record(entry).copies  # a kill may have left their folders empty
     names = sorted(our_files(entry), key=lambda name: name == RECORD)  # the record names the rest, so it goes last
     try:
         remove_unless_in_use(entry / MANIFEST)
@@ -41,7 +43,7 @@ def discard(entry: Path) -> bool:
     except OSError:
         return False
     marks = [f"{USED}/{mark.name}/any" for mark in (entry / USED).glob("*.mxr")] + [f"{USED}/any"]
-    remove_empty_folders(entry.parent, [f"{entry.name}/{name}" for name in names + marks])
+    remove_empty_folders(entry.parent, [f"{entry.name}/{name}" for name in names + copies + marks])
     return True
 
 

@@ -48,6 +48,7 @@ def test_c8_a_wait_is_logged_while_it_lasts(standin, model, cache):
 
 @posix
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.sampled
 def test_l5_a_kill_on_a_volume_without_locks(standin, cache, tmp_path, batch):
     model, killing = (
         models.dense(tmp_path / "model.onnx", batch=batch),
@@ -60,6 +61,7 @@ def test_l5_a_kill_on_a_volume_without_locks(standin, cache, tmp_path, batch):
 
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_c10_an_updated_migraphx_refuses_the_program(amd, cache, tmp_path, batch):
     model, updated = models.dense(tmp_path / "model.onnx", batch=batch), amd.with_env(STANDIN_MXR_VERSION="2")
     app(amd, model, cache)
@@ -113,6 +115,7 @@ def test_settings_reach_the_session_and_stay_out_of_the_key(model, cache):
     assert said(app(CPU, model, cache, options={"intra_op_num_threads": 2}), "to `settings`")
 
 
+@pytest.mark.sampled
 def test_only_if_cached_never_compiles(backend, model, cache):
     def tries(backend=backend):
         return app(backend, model, cache, scenario="tries", only_if_cached=True, batches=[1])["y"]
@@ -127,6 +130,7 @@ def test_only_if_cached_never_compiles(backend, model, cache):
 
 @posix
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.sampled
 def test_programs_and_copies_are_as_private_as_the_model(backend, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=1 if backend.name == "qnn" else batch, external=True)
     model.with_name("weights.bin").chmod(0o600)

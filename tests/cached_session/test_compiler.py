@@ -30,6 +30,7 @@ SHAPES = pytest.mark.parametrize("batch", [1, "N"])
         ("raise:compile", "MIGraphX could not compile"),
     ],
 )
+@pytest.mark.sampled
 def test_a_compiler_that_fails_is_an_error_and_leaves_nothing(standin, cache, tmp_path, batch, fault, words):
     model = models.conv(tmp_path / "model.onnx", batch=batch)
     with Remote(standin.with_env(STANDIN_FAULT=fault), model, cache) as user:
@@ -47,6 +48,7 @@ def test_a_crash_costs_nothing_that_is_stored_or_loaded(standin, cache, tmp_path
 
 
 @SHAPES
+@pytest.mark.sampled
 def test_timeout_ends_a_compile_that_hangs(standin, cache, tmp_path, batch):
     model = models.conv(tmp_path / "model.onnx", batch=batch)
     with Remote(standin.with_env(STANDIN_FAULT="hang:compile"), model, cache, timeout=5) as user:
@@ -79,6 +81,7 @@ def test_a_crash_beside_a_node_on_the_cpu_names_its_operator(standin, cache, tmp
 @posix
 @SHAPES
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.sampled
 def test_ctrl_c_ends_the_compile_or_keeps_its_program(standin, cache, tmp_path, batch, frozen):
     model, popen = models.conv(tmp_path / "model.onnx", batch=batch), {"preexec_fn": default_interrupt}
     process = start_app(standin.with_env(STANDIN_FAULT="gate:compile"), model, cache, popen, "audited", frozen=frozen)
@@ -105,6 +108,7 @@ def test_exchanged_outputs_are_named_even_after_a_warm_up_on_zeros(standin, cach
 
 @pytest.mark.parametrize("batch", [2, "N"])
 @pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.sampled
 def test_what_a_release_stored_unchecked_is_checked_once(standin, cache, tmp_path, batch, commit):
     model = models.two_outputs(tmp_path / "model.onnx", (batch, 4))
     with Remote(released(standin, commit), model, cache) as user:
@@ -203,6 +207,7 @@ def test_a_touch_of_the_model_during_the_compile_costs_nothing(standin, cache, t
         ),
     ],
 )
+@pytest.mark.sampled
 def test_an_exchange_that_plain_inputs_hide(standin, cache, graph):
     ends = "g (float[2, 8] x, int64[2, 8] mask) => (float[2, 8] a, float[2, 8] b)"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {ends} {{ {graph} }}'), "m.onnx")

@@ -6,7 +6,7 @@ from support.harness import CPU, answer, app, contents, entries, finish, lingeri
 from support.models import expected
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.thorough])])
 @pytest.mark.windows
 def test_seeded_damage(backend, model, cache, rounds):
     seen = app(backend, model, cache, scenario="damage", rounds=rounds, frozen=rounds > 3)
@@ -32,6 +32,7 @@ def test_a_program_that_the_manifest_does_not_list_is_never_loaded(amd, model, c
     assert "unknown.mxr fails its checksum" in app(amd, model, cache)["log"][0]
 
 
+@pytest.mark.sampled
 def test_an_entry_of_an_unknown_format_is_rebuilt(backend, model, cache):
     app(backend, model, cache)
     (entries(cache)[0] / "manifest").write_text('{"format": 99}')
@@ -46,6 +47,7 @@ def test_a_provider_that_will_not_load_its_own_program_is_no_hit(standin, model,
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_kill_before_each_file_operation(backend, model, tmp_path):
     for nth in range(1, 200):
         cache = tmp_path / f"cache{nth}"
@@ -59,6 +61,7 @@ def test_a_kill_before_each_file_operation(backend, model, tmp_path):
 
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
     assert finish(start_app(standin.with_env(STANDIN_FAULT="kill_application:save"), model, cache)).code != 0
@@ -67,6 +70,7 @@ def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, b
 
 
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_eight_cold_starts_at_once_build_once(backend, model, cache):
     seen = [answer(process) for process in [start_app(backend, model, cache) for _ in range(8)]]
     assert [one["y"] for one in seen] == [[expected(0)]] * 8
@@ -80,6 +84,7 @@ def test_eight_cold_starts_wait_for_one_slow_compile(standin, model, cache):
 
 
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_an_entry_in_use_is_neither_rewritten_nor_pruned(backend, model, cache, tmp_path):
     user = lingering(backend, model, cache)
     (entry,) = entries(cache)
@@ -101,6 +106,7 @@ def test_retraining_under_a_running_session_does_not_poison_its_entry(amd, cache
     assert app(amd, model, cache, batches=[3])["y"] == [expected(0, 3)]
 
 
+@pytest.mark.sampled
 def test_a_model_replaced_during_its_compile_is_not_stored_under_the_old_key(backend, model, cache, tmp_path):
     seen = app(backend, model, cache, scenario="swapped", newer=str(models.dense(tmp_path / "newer.onnx", seed=1)))
     assert seen["y"] == [expected(1)] and "changed while" in seen["log"][-1]
@@ -114,6 +120,7 @@ def test_a_model_replaced_during_a_hit_does_not_poison_an_open_entry(amd, cache,
     assert app(amd, models.dense(model, batch="N"), cache, batches=[2])["y"] == [expected(0, 2)]
 
 
+@pytest.mark.sampled
 def test_an_entry_that_is_published_while_we_look_is_checked_like_any_other(backend, cache, tmp_path):
     theirs, ours = (models.dense(tmp_path / str(seed) / "model.onnx", seed, external=True) for seed in (0, 1))
     app(backend, theirs, cache)

@@ -30,6 +30,7 @@ def test_the_cache_is_deleted_during_a_compile(standin, model, cache):
 
 
 @pytest.mark.parametrize("resident", [1, 4])
+@pytest.mark.sampled
 def test_every_save_fails(standin, model, cache, resident):
     app(standin, model, cache)
     before = programs(cache)
@@ -83,6 +84,7 @@ def test_damage_to_the_entrys_copy_of_the_weights(amd, cache, tmp_path):
 
 
 @pytest.mark.parametrize("writer", ["today", *RELEASES])
+@pytest.mark.sampled
 def test_a_lost_record_vouches_for_no_program(amd, model, cache, writer):
     app(amd if writer == "today" else released(amd, writer), model, cache)
     assert app(amd, model, cache)["outcomes"][0] == "hit"
@@ -99,6 +101,7 @@ def test_run_async_answers_each_request_on_a_few_threads(amd, cache, tmp_path):
 
 
 @pytest.mark.parametrize("writer", ["today", RELEASES[1]])
+@pytest.mark.sampled
 def test_a_stale_value_info_behind_a_node_on_the_cpu(amd, cache, tmp_path, writer):
     split, model = amd.with_env(STANDIN_UNSUPPORTED="Scaler"), models.scale(tmp_path / "m.onnx", 2, "N", cpu_node=True)
     proto = onnx.load(model)
@@ -120,6 +123,7 @@ def test_a_fork_during_a_run_raises_and_one_after_it_runs(standin, model, cache,
 
 @posix
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled
 def test_seeded_runs_failures_deletions_and_restarts(amd, cache, tmp_path, seed):
     """Every answer is right or an error, and a new start is always right."""
     rng, external, model = random.Random(seed), seed % 2 == 1, tmp_path / "model.onnx"

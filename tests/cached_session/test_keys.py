@@ -39,11 +39,13 @@ def test_a_miss_and_then_a_hit(backend, tmp_path):
 
 
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_both_amd_libraries_and_the_built_in_provider_take_a_path_with_spaces(each_amd, built_in, model, tmp_path):
     for backend in (each_amd, built_in):
         assert [app(backend, model, tmp_path / ODD)["outcomes"] for _ in range(2)] == [["miss"], ["hit"]]
 
 
+@pytest.mark.sampled
 def test_a_return_to_an_earlier_version_is_a_hit_with_its_own_answers(backend, cache, tmp_path):
     seen = [app(backend, models.dense(tmp_path / "model.onnx", seed), cache) for seed in (0, 1, 0, 1)]
     assert [start["outcomes"] for start in seen] == [["miss"], ["miss"], ["hit"], ["hit"]]
@@ -52,6 +54,7 @@ def test_a_return_to_an_earlier_version_is_a_hit_with_its_own_answers(backend, c
 
 @pytest.mark.parametrize("external", [False, True])
 @pytest.mark.quick
+@pytest.mark.sampled
 def test_new_weights_with_the_old_size_and_time(backend, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", external=external)
     app(backend, model, cache)
@@ -66,6 +69,7 @@ def test_new_weights_with_the_old_size_and_time(backend, cache, tmp_path, extern
 
 @pytest.mark.parametrize("place", ["constant", "subgraph", "function"])
 @pytest.mark.version
+@pytest.mark.sampled
 def test_external_data_anywhere_in_the_model_counts(cache, tmp_path, place):
     stored, y = models.external_tensor("w", [32, 16], "sub/w.bin"), tensor("y", FLOAT, [1, 16])
     constant, product = node("Constant", [], ["w"], value=stored), node("MatMul", ["x", "w"], ["y"])
@@ -90,6 +94,7 @@ def test_external_data_anywhere_in_the_model_counts(cache, tmp_path, place):
         assert (seen["y"], seen["outcomes"]) == ([(np.ones((1, 32)) @ models.weights(seed)).tolist()], [outcome])
 
 
+@pytest.mark.sampled
 def test_each_keyword_has_its_own_entry(backend, cache, tmp_path):
     model = models.dense(tmp_path / "model.onnx", batch="N")
     options = backend.options | {"session.intra_op.allow_spinning": "0"}
@@ -110,6 +115,7 @@ def test_each_keyword_has_its_own_entry(backend, cache, tmp_path):
         ("table.flatbuffers", "options"),
     ],
 )
+@pytest.mark.sampled
 def test_the_surroundings_count(standin, model, cache, change, part):
     folder = standin.library.parent
     files = {"libamdgpu-ep.so": standin.library} | {
@@ -143,6 +149,7 @@ def test_a_cache_moves_with_its_model(backend, tmp_path):
 
 
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tmp_path):
     (tmp_path / "theirs").mkdir()
     pair = [str(models.dense(tmp_path / str(seed) / "model.onnx", seed)) for seed in (0, 1)]
@@ -154,6 +161,7 @@ def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tm
 
 @pytest.mark.parametrize("external", [False, True])
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_open_dimensions_on_amd(amd, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     assert app(amd, model, cache, batches=[1, 2])["y"] == [expected(0), expected(0, 2)]
@@ -166,6 +174,7 @@ def test_open_dimensions_on_amd(amd, cache, tmp_path, external):
 
 @posix
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.sampled
 def test_a_read_only_cache(backend, model, cache, warm):
     cache.mkdir()
     if warm:

@@ -27,6 +27,7 @@ def test_w1_a_model_that_is_swapped_and_put_back_during_its_compile(amd, cache, 
 
 @posix
 @pytest.mark.parametrize("link", ["folder", "file", "link to a link"])
+@pytest.mark.sampled
 def test_w2_a_link_that_is_flipped_and_flipped_back(backend, cache, tmp_path, link):
     places = [scale(tmp_path / str(k) / "m.onnx", k) for k in (3, 2)]
     target, model = "m.onnx" if link == "file" else "current", "current/m.onnx" if link == "folder" else "m.onnx"

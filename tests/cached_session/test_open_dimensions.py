@@ -96,6 +96,7 @@ def test_a_program_that_a_killed_process_never_recorded_is_not_trusted(standin, 
 
 @pytest.mark.version
 @pytest.mark.parametrize("way", ["run", "ort_values", "bind_cpu", "bind_value", "bind_pointer", "own_binding", "async"])
+@pytest.mark.sampled
 def test_l1_four_threads_share_a_session(amd, model, cache, way):
     if "bind" in way and not binding_works(amd, model):
         pytest.skip("this release's I/O binding is broken even with no cache")
@@ -112,6 +113,7 @@ def test_l1_on_an_uncached_session_too(amd, model, cache):
 
 @posix
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.sampled
 def test_l2_the_cache_is_deleted_under_a_session(amd, cache, tmp_path, external):
     user = lingering(amd, models.dense(tmp_path / "model.onnx", batch="N", external=external), cache, then=[3, 1, 3, 1])
     shutil.rmtree(cache)
@@ -159,6 +161,7 @@ def test_c4_another_users_entry_in_a_folder_that_all_may_write(amd, model, cache
 
 
 @pytest.mark.parametrize("switch", ["option", "variable"])
+@pytest.mark.sampled
 def test_w6_branches_that_name_their_outputs_alike(amd_2610, cache, tmp_path, switch):
     options = {"cpu_control_flow": "1"} if switch == "option" else {}
     backend = amd_2610 if options else amd_2610.with_env(ORT_MIGRAPHX_CPU_CONTROL_FLOW="1")

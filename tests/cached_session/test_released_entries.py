@@ -17,6 +17,7 @@ def programs(cache):
 @pytest.mark.parametrize("external", [False, pytest.param(True, marks=pytest.mark.windows)])
 @pytest.mark.parametrize("writer", ["released", "today"])
 @EACH_RELEASE
+@pytest.mark.sampled
 def test_pinned_dimensions(backend, cache, tmp_path, external, writer, commit):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     old = released(backend, commit)

@@ -22,6 +22,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize(("resident", "loads"), [pytest.param(None, 0, marks=pytest.mark.quick), (2, 60)])
+@pytest.mark.sampled
 def test_three_sizes_in_turn_make_no_load_if_they_fit(amd, model, cache, resident, loads):
     with Remote(amd, model, cache, resident=resident) as user:
         user.runs([1, 2, 3])

@@ -12,6 +12,7 @@ from mxr_cache.cache.sweep import KEEP_SETUPS
 
 
 @pytest.mark.windows
+@pytest.mark.sampled
 def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, tmp_path):
     app(backend, models.dense(tmp_path / "other" / "model.onnx", seed=99), cache)
     (cache / "mxr-notes").mkdir()
@@ -28,6 +29,7 @@ def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, t
 
 
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.sampled
 def test_a_dropped_session_stops_holding_its_entry_at_once(backend, cache, tmp_path, batch):
     def start(seed):
         model = models.dense(tmp_path / "model.onnx", seed, batch=1 if backend.name == "qnn" else batch)
@@ -43,6 +45,7 @@ def test_a_dropped_session_stops_holding_its_entry_at_once(backend, cache, tmp_p
 
 
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.sampled
 def test_l3_the_users_files_in_an_entry_stay(backend, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=1 if backend.name == "qnn" else batch, external=True)
     app(backend, model, cache)
@@ -73,6 +76,7 @@ def test_c5_superseded_entries_make_room(cache, tmp_path):
 
 
 @pytest.mark.parametrize("killed", ["model.onnx", "another model.onnx"])
+@pytest.mark.sampled
 def test_c5_what_a_kill_left_makes_room(standin, cache, tmp_path, killed):
     assert finish(
         start_app(standin.with_env(STANDIN_FAULT="kill_application:save"), heavy(tmp_path / killed, 0), cache)

@@ -212,12 +212,14 @@ def test_v2_a_model_that_is_replaced_during_the_fresh_compile(standin, model, th
 
 
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.sampled
 def test_v3_a_folder_of_cached_session(backend, model, cache, inside):
     app(backend, model, cache)
     result = check(backend, model, "--check-cache", next(cache.glob("*/")) if inside else cache)
     assert result.code == 2 and "belongs to cached_session()" in result.err and "--mode safe" in result.err
 
 
+@pytest.mark.thorough
 def test_v3_our_own_out_dir_and_the_folders_in_it(backend, model, tmp_path):
     made = check(backend, model, "--mode=all", "--out-dir=out").statuses.keys() - {"safe"}
     for mode in made:
@@ -227,6 +229,7 @@ def test_v3_our_own_out_dir_and_the_folders_in_it(backend, model, tmp_path):
 
 
 @pytest.mark.parametrize("batch", [1, "N"])
+@pytest.mark.sampled
 def test_v3_an_application_that_opens_its_model_from_bytes(amd, theirs, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
     fill(amd, model, theirs, opened="bytes")
@@ -294,6 +297,7 @@ def test_each_value_is_judged_at_its_own_scale(factor, seen):
     ],
     ids=["clamped", "masked", "a stuck block", "anchors"],
 )
+@pytest.mark.sampled
 def test_only_what_no_input_reaches_may_stand_still(tmp_path, outputs, tail, status):
     body = f"boxes = Neg(x) k = Constant<value_float=30.0>() low = Sub(x, k) {tail}"
     graph = f'<ir_version: 8, opset_import: ["": 17]> g (float[4, 4] x) => (float[4, 4] boxes, {outputs}) {{ {body} }}'

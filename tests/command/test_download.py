@@ -48,6 +48,7 @@ def test_a_terminal_gets_a_progress_bar(server, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_after_a_failed_download_the_run_goes_on_with_a_generated_model(server, tmp_path):
     server.plan = [403]
     result = check(CPU.with_env(HF_ENDPOINT=server.url), "resnet50.onnx")

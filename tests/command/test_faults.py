@@ -43,6 +43,7 @@ def gone(pid):
         ("no_space:save", ["Failed to call function", "free disk space"]),
     ],
 )
+@pytest.mark.sampled
 def test_a_fault_fails_its_own_row(standin, model, fault, words):
     result = check(standin.with_env(STANDIN_FAULT=f"{fault}:cache_dir"), model, *TWO_MODES)
     assert (result.code, result.statuses) == (1, {"cache_dir": "failed", "env_var": "ok"})
@@ -77,6 +78,7 @@ def test_a_time_out_ends_the_child_and_its_helpers_and_frees_its_folder(standin,
 
 @posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.sampled
 def test_ctrl_c_leaves_nothing(standin, model, temp, tmp_path, name):
     hanging = standin.with_env(STANDIN_FAULT="hang:save", STANDIN_PIDS=tmp_path / "pids", **temp)
     process = start_script(hanging, model, "--out-dir=out", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
@@ -89,11 +91,13 @@ def test_ctrl_c_leaves_nothing(standin, model, temp, tmp_path, name):
 
 
 @pytest.mark.parametrize("event", ["register", "run"])
+@pytest.mark.sampled
 def test_the_json_survives_a_noisy_provider(standin, model, event):
     assert check(standin.with_env(STANDIN_FAULT=f"noise:{event}"), model, "--mode", "cache_dir").row["status"] == "ok"
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii", "utf-8"])
+@pytest.mark.sampled
 def test_names_reach_any_console_escaped(tmp_path, encoding):
     model = models.unary(tmp_path / ODD / "model.onnx", "Relu", ["\x1b[2J"], name="模\x1b]0;x\x07\n\u202e\x9b")
     console = CPU.with_env(PYTHONIOENCODING=encoding)

@@ -24,6 +24,7 @@ def assert_loaded(result, modes):
 
 @pytest.mark.windows
 @pytest.mark.version
+@pytest.mark.sampled
 def test_all_modes_on_amd_where_every_path_is_odd(each_amd, tmp_path):
     home = tmp_path / ODD
     model = models.dense(home / f"{ODD}.onnx", batch="N")
@@ -135,6 +136,7 @@ def test_the_umbrella_stays_on_migraphx_unless_told(standin, model):
 
 @pytest.mark.parametrize(("level", "nodes"), [("disable", 3), ("basic", 2)])
 @pytest.mark.version
+@pytest.mark.sampled
 def test_the_optimization_level_applies_to_every_start(tmp_path, level, nodes):
     model = models.dense(tmp_path / "model.onnx", ops=["Identity", "Relu"])
     result = check(CPU, model, "--mode", "all", "--optimization", level)
@@ -171,6 +173,7 @@ def test_a_second_run_into_out_dir_is_cold_and_removes_only_our_files(standin, m
 
 
 @pytest.mark.parametrize("ledger", [None, "[]", json.dumps({"../model.onnx": [1, 1]})])
+@pytest.mark.sampled
 def test_a_folder_of_the_users_with_a_modes_name_is_left_alone(model, tmp_path, ledger):
     theirs = tmp_path / "optimized_model"
     theirs.mkdir()

@@ -23,6 +23,7 @@ ZOO = [
 ]
 
 
+@pytest.mark.thorough
 def test_resnet50_in_every_mode_on_amd(amd, tmp_path):
     model = models.real_resnet50(tmp_path / "trained.onnx", fetch("microsoft/resnet-50", "model.safetensors"))
     result = check(amd, model, "--mode", "all")
@@ -32,12 +33,14 @@ def test_resnet50_in_every_mode_on_amd(amd, tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "length"), [([], 1), (["--dim", "sequence_length=128"], 128)])
+@pytest.mark.thorough
 def test_minilm(flags, length):
     result = check(CPU, fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), *flags)
     assert result.code == 0 and result.json["model"]["inputs"]["input_ids"] == [1, length]
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.thorough
 def test_the_model_zoo(name):
     model = LIGHT / f"light_{name}.onnx"
     row = check(CPU, model, "--mode", "optimized_model").row
@@ -50,6 +53,7 @@ OTHERS = sorted(
 
 
 @pytest.mark.parametrize("model", OTHERS, ids=lambda path: path.parent.name)
+@pytest.mark.thorough
 def test_each_other_model_in_the_onnx_wheel_ends_in_a_verdict_or_one_line(model):
     result = check(CPU, model, "--mode", "optimized_model")
     if result.code == 2:
@@ -59,6 +63,7 @@ def test_each_other_model_in_the_onnx_wheel_ends_in_a_verdict_or_one_line(model)
 
 
 @pytest.mark.parametrize("name", ["ResNet-50", "MiniLM"])
+@pytest.mark.sampled
 def test_a_healthy_cache_of_a_real_model_is_ok(tmp_path, name):
     if name == "MiniLM":
         model = fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

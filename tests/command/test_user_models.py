@@ -66,6 +66,7 @@ def test_named_unnamed_and_negative_dimensions(amd, tmp_path):
 
 
 @pytest.mark.version
+@pytest.mark.sampled
 def test_an_old_file_that_lists_its_weights_as_inputs(backend, tmp_path):
     inputs, y = [tensor("x", FLOAT, [1, 32]), tensor("v", FLOAT, [16, 32])], tensor("y", FLOAT, [1, 16])
     nodes = [node("Transpose", ["v"], ["w"]), node("MatMul", ["x", "w"], ["y"])]  # the optimizer folds v away
@@ -88,6 +89,7 @@ def test_integer_inputs_are_valid_indices_and_masks(tmp_path):
     passes(model)
 
 
+@pytest.mark.sampled
 def test_external_data_with_a_relative_path_from_another_folder(backend, tmp_path):
     models.dense(tmp_path / "models" / "model.onnx", external=True)
     (tmp_path / "elsewhere").mkdir()
@@ -106,6 +108,7 @@ def test_a_model_and_its_data_as_links_into_a_download_cache(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_model_over_2_gb(standin, tmp_path):
     model = models.tables(tmp_path / "model.onnx", count=3, rows=180_000)
     skipped = check(standin, model, "--mode", "epcontext_embedded")
@@ -159,6 +162,7 @@ def test_question_marks_are_not_one_dimension(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["epcontext", "epcontext_embedded"])
+@pytest.mark.sampled
 def test_a_shape_that_depends_on_the_data_rules_out_epcontext(amd, tmp_path, mode):
     row = check(
         amd.with_env(STANDIN_UNSUPPORTED="Compress"), models.compressed(tmp_path / "m.onnx"), "--mode", mode
@@ -175,6 +179,7 @@ def test_text_inputs(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--dim", "None=2"]])
+@pytest.mark.sampled
 def test_i1_a_batch_that_is_named_none(amd, tmp_path, cache, flags):
     model = models.dense(tmp_path / "model.onnx", batch="None")
     assert passes(model, *flags, backend=amd, mode="epcontext")["model"]["inputs"] == {"x": [1 + bool(flags), 32]}
@@ -182,6 +187,7 @@ def test_i1_a_batch_that_is_named_none(amd, tmp_path, cache, flags):
 
 
 @pytest.mark.parametrize("given", [["x"], ["x", "bias"], ["x", "maybe"], ["other"]])
+@pytest.mark.sampled
 def test_i2_some_inputs_optional_ones_and_ones_with_a_default(tmp_path, given):
     maybe = helper.make_value_info("maybe", helper.make_optional_type_proto(helper.make_tensor_type_proto(FLOAT, [3])))
     inputs = [tensor("x", FLOAT, ["N"]), tensor("other", FLOAT, ["N"]), tensor("bias", FLOAT, [3]), maybe]
@@ -255,6 +261,7 @@ def test_m8_branches_with_external_weights_run_or_name_the_version(tmp_path):
 
 @posix
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_m9_large_inputs_and_outputs_cost_a_few_copies(tmp_path):
     code = "import sys, tracemalloc, onnx, mxr_cache_example as script; tracemalloc.start(); "
     code += "assert script.main(sys.argv[1:]) == 0; print(tracemalloc.get_traced_memory()[1])"

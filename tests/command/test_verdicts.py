@@ -114,6 +114,7 @@ def test_each_piece_of_evidence_is_needed(mode, warm, after, loaded):
 @pytest.mark.parametrize(
     ("fault", "verdict"), [("", "identical"), ("honest_error:run", "close"), ("wrong:run", "different")]
 )
+@pytest.mark.sampled
 def test_the_fresh_compile_is_compared_with_the_cpu(standin, model, fault, verdict):
     backend = standin.with_env(STANDIN_FAULT=fault.replace("wrong:run", "wrong:compile:fresh"))
     result = check(backend, model, "--mode=cache_dir", "--atol=100")

@@ -24,6 +24,7 @@ NEWEST = "1.32.0"
         pytest.param("1", "2609", "1.30.1", "migraphx-backend", "HIP has no GPU of this number", id="a laptop"),
     ],
 )
+@pytest.mark.sampled
 def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, onnxruntime, library, passed_over):
     backend = machine(gpus, release, onnxruntime)
     result = text(backend, model)
@@ -37,6 +38,7 @@ def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, o
 
 
 @pytest.mark.parametrize("release", ["2609", "2610.2"])
+@pytest.mark.sampled
 def test_hip_failure_101_whether_it_aborts_or_raises(machine, model, release):
     result = check(machine("1", release), model, "--mode=cache_dir", "--option=device_id=0")
     assert result.code == 0 and "HIP failure 101" in result.json["notes"][0]
@@ -59,6 +61,7 @@ def test_machine_f_too_old_an_onnxruntime(machine, model, cache, folder):
 
 
 @pytest.mark.parametrize("gpus", ["0,1,2i", "2i,1,0", "3m,1,2i,0"])
+@pytest.mark.sampled
 def test_device_counts_real_gpus_in_any_order_and_keeps_device_id_in_step(machine, model, gpus):
     backend = machine(gpus)
     assert check(backend, model, "--mode=safe", "--device=1").code == 0
@@ -75,6 +78,7 @@ def test_a_second_card_on_a_release_that_has_one_allocator(machine, model, cache
 
 
 @pytest.mark.parametrize("fault", ["error", "crash", "wrong", "hang"])
+@pytest.mark.sampled
 def test_it_moves_on_from_a_gpu_that_fails(machine, model, fault):
     backend = machine("0i,1", STANDIN_FAULT=f"{fault}:run on adapter 0")
     result = check(backend, model, "--mode=cache_dir", "--timeout=8")
@@ -97,6 +101,7 @@ def test_a_package_that_cannot_work_is_never_passed_for_the_cpu(machine, model, 
 
 
 @pytest.mark.parametrize("release", ["2609", "2610.2"])
+@pytest.mark.sampled
 def test_a_reboot_that_changes_the_order(machine, model, cache, release):
     seen = [app(machine(gpus, release), model, cache) for gpus in ("0,1m", "1m,0", "0,1m", "1m,0")]
     assert [one["y"] for one in seen] == [[expected(0)]] * 4
@@ -151,6 +156,7 @@ def test_a_one_node_partition_on_an_old_release_blames_the_package(machine, tmp_
 
 
 @pytest.mark.parametrize("mode", ["epcontext", "epcontext_embedded"])
+@pytest.mark.sampled
 def test_data_dependent_shapes_on_an_old_release_rule_out_epcontext(machine, tmp_path, mode):
     model = models.compressed(tmp_path / "model.onnx")
     row = check(machine("0", "2609", STANDIN_UNSUPPORTED="Compress"), model, "--mode", mode).row

@@ -23,6 +23,7 @@ def test_the_report_names_both_and_how_to_pick_the_card(machine, model):
 
 @pytest.mark.parametrize("onnxruntime", ["1.30.1", "1.32.0"])
 @pytest.mark.parametrize(("gpus", "hip_reversed"), [("0i,1", "1"), ("1,0i", ""), ("1,0i", "1")])
+@pytest.mark.sampled
 def test_the_card_is_reached_whichever_way_windows_and_hip_order_them(machine, model, gpus, hip_reversed, onnxruntime):
     backend = machine(gpus, onnxruntime=onnxruntime, STANDIN_HIP_REVERSED=hip_reversed)
     result = check(backend, model, "--mode=safe", "--device=1")
@@ -32,6 +33,7 @@ def test_the_card_is_reached_whichever_way_windows_and_hip_order_them(machine, m
 
 @pytest.mark.parametrize("device", [0, 1])
 @pytest.mark.parametrize("boots", [("0i,1", "1,0i"), ("1,0i", "0i,1")])
+@pytest.mark.sampled
 def test_an_application_keeps_its_gpu_and_its_entry_when_a_reboot_changes_the_order(
     machine, model, cache, boots, device
 ):

@@ -23,6 +23,7 @@ sys.path.insert(0, os.environ.get("MXR_TEST_SCRIPT_FOLDER", str(Path(__file__).p
 import importlib
 import pickle
 import signal
+from contextlib import suppress
 
 import mxr_cache_example as script
 
@@ -57,7 +58,7 @@ class Collect(logging.Handler):
     def emit(self, record):
         LOG.append(f"{record.levelname} {record.getMessage()}")
         if os.environ.get("STANDIN_LOG"):  # so that the order of log lines and compiles shows
-            with open(os.environ["STANDIN_LOG"], "a", errors="replace") as events:
+            with suppress(OSError), open(os.environ["STANDIN_LOG"], "a", errors="replace") as events:
                 events.write(f"said {record.getMessage()}\n")
 
 
