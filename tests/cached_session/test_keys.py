@@ -196,6 +196,7 @@ def test_a_new_shape_runs_on_a_read_only_cache(amd, cache, tmp_path):
 def test_a_disk_that_fills_up(backend, model, cache):
     import resource
 
+    backend = backend.with_env(STANDIN_LOG=os.devnull)  # the limit holds for that file too
     seen = app(backend, model, cache, {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))})
     assert seen["y"] == [expected(0)] and seen["log"][-1].startswith("WARNING Not cached")
     assert not entries(cache)
