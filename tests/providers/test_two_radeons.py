@@ -1,8 +1,14 @@
 """A Ryzen's integrated Radeon beside a Radeon card."""
 
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 from support.harness import RELEASES, app, check, finish, released, said, start_app, text
 from support.models import expected
+
+from mxr_cache.gpus import driver_version
 
 
 def gpus_of(result):
@@ -75,3 +81,18 @@ def test_a_process_that_hip_shows_one_gpu_never_passes_it_off_as_the_other(machi
     assert [app(backend, model, cache, device=device)["outcomes"] for device in (0, 1)] == [["miss"]] * 2
     both = finish(start_app(backend, model, cache, scenario="variants", changes=[{"device": 0}, {"device": 1}]))
     assert "Use that GPU from a process of its own" in both.err.splitlines()[-1]
+
+
+@pytest.mark.quick
+def test_the_driver_is_that_of_the_display_adapter_with_the_gpus_name(monkeypatch):
+    adapters = {"0000": ("Another", "1.0"), "0002": ("A Radeon", "32.0")}
+
+    def open_key(_, path):
+        if path[-4:] not in adapters:
+            raise FileNotFoundError
+        return nullcontext(dict(zip(("DriverDesc", "DriverVersion"), adapters[path[-4:]], strict=True)))
+
+    registry = SimpleNamespace(HKEY_LOCAL_MACHINE=0, OpenKey=open_key, QueryValueEx=lambda key, name: (key[name], 1))
+    monkeypatch.setitem(sys.modules, "winreg", registry)
+    monkeypatch.setattr("mxr_cache.gpus.sys", SimpleNamespace(platform="win32"))
+    assert [driver_version(name) for name in ("A Radeon", "None such")] == ["32.0", None]
