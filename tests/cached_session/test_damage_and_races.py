@@ -71,6 +71,7 @@ def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, b
 
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_eight_cold_starts_at_once_build_once(backend, model, cache):
     seen = [answer(process) for process in [start_app(backend, model, cache) for _ in range(8)]]
     assert [one["y"] for one in seen] == [[expected(0)]] * 8

@@ -128,6 +128,7 @@ def test_a_save_that_fails_leaves_the_session_right(standin, model, cache):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_c2_four_processes_compile_a_new_shape_once(amd, model, cache):
     slow = amd.with_env(STANDIN_FAULT="slow:compile", STANDIN_COMPILE_SECONDS="1")
     app(amd, model, cache)

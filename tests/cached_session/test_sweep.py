@@ -13,6 +13,7 @@ from mxr_cache.cache.sweep import KEEP_SETUPS
 
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, tmp_path):
     app(backend, models.dense(tmp_path / "other" / "model.onnx", seed=99), cache)
     (cache / "mxr-notes").mkdir()

@@ -25,6 +25,7 @@ def assert_loaded(result, modes):
 @pytest.mark.windows
 @pytest.mark.version
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_all_modes_on_amd_where_every_path_is_odd(each_amd, tmp_path):
     home = tmp_path / ODD
     model = models.dense(home / f"{ODD}.onnx", batch="N")
@@ -158,6 +159,7 @@ def test_dml_export(standin, tmp_path):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_second_run_into_out_dir_is_cold_and_removes_only_our_files(standin, model, tmp_path):
     out, flags = tmp_path / "out", ["--mode", "cache_dir", "--out-dir", "out"]
     check(standin, model, *flags)
