@@ -62,6 +62,7 @@ def test_l5_a_kill_on_a_volume_without_locks(standin, cache, tmp_path, batch):
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_c10_an_updated_migraphx_refuses_the_program(amd, cache, tmp_path, batch):
     model, updated = models.dense(tmp_path / "model.onnx", batch=batch), amd.with_env(STANDIN_MXR_VERSION="2")
     app(amd, model, cache)

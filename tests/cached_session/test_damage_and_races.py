@@ -8,6 +8,7 @@ from support.models import expected
 
 @pytest.mark.parametrize("rounds", [3, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.thorough])])
 @pytest.mark.windows
+@pytest.mark.slow
 def test_seeded_damage(backend, model, cache, rounds):
     seen = app(backend, model, cache, scenario="damage", rounds=rounds, frozen=rounds > 3)
     assert seen["y"] == [expected(0)] * (rounds + 1)
@@ -62,6 +63,7 @@ def test_a_kill_before_each_file_operation(backend, model, tmp_path):
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
     assert finish(start_app(standin.with_env(STANDIN_FAULT="kill_application:save"), model, cache)).code != 0
@@ -72,12 +74,14 @@ def test_a_kill_half_way_through_the_providers_write(standin, cache, tmp_path, b
 @pytest.mark.windows
 @pytest.mark.sampled
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_eight_cold_starts_at_once_build_once(backend, model, cache):
     seen = [answer(process) for process in [start_app(backend, model, cache) for _ in range(8)]]
     assert [one["y"] for one in seen] == [[expected(0)]] * 8
     assert sorted(outcome for one in seen for outcome in one["outcomes"]) == ["hit"] * 7 + ["miss"]
 
 
+@pytest.mark.thorough
 def test_eight_cold_starts_wait_for_one_slow_compile(standin, model, cache):
     slow = standin.with_env(STANDIN_FAULT="slow:compile")
     assert all(answer(p)["y"] == [expected(0)] for p in [start_app(slow, model, cache) for _ in range(8)])
@@ -86,6 +90,7 @@ def test_eight_cold_starts_wait_for_one_slow_compile(standin, model, cache):
 
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_an_entry_in_use_is_neither_rewritten_nor_pruned(backend, model, cache, tmp_path):
     user = lingering(backend, model, cache)
     (entry,) = entries(cache)

@@ -40,6 +40,7 @@ def test_a_miss_and_then_a_hit(backend, tmp_path):
 
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_both_amd_libraries_and_the_built_in_provider_take_a_path_with_spaces(each_amd, built_in, model, tmp_path):
     for backend in (each_amd, built_in):
         assert [app(backend, model, tmp_path / ODD)["outcomes"] for _ in range(2)] == [["miss"], ["hit"]]
@@ -141,6 +142,7 @@ def test_versions_and_the_processor_count(model, cache, monkeypatch, owner, name
     assert len(entries(cache)) == 2
 
 
+@pytest.mark.sampled
 def test_a_cache_moves_with_its_model(backend, tmp_path):
     app(backend, models.dense(tmp_path / "a" / "model.onnx", external=True), tmp_path / "a" / "cache")
     moved = (tmp_path / "a").rename(tmp_path / "b")
@@ -150,6 +152,7 @@ def test_a_cache_moves_with_its_model(backend, tmp_path):
 
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tmp_path):
     (tmp_path / "theirs").mkdir()
     pair = [str(models.dense(tmp_path / str(seed) / "model.onnx", seed)) for seed in (0, 1)]
@@ -162,6 +165,8 @@ def test_the_variable_cannot_defeat_the_key_even_with_threads(backend, cache, tm
 @pytest.mark.parametrize("external", [False, True])
 @pytest.mark.windows
 @pytest.mark.sampled
+@pytest.mark.thorough
+@pytest.mark.slow
 def test_open_dimensions_on_amd(amd, cache, tmp_path, external):
     model = models.dense(tmp_path / "model.onnx", batch="N", external=external)
     assert app(amd, model, cache, batches=[1, 2])["y"] == [expected(0), expected(0, 2)]

@@ -32,6 +32,8 @@ def model(tmp_path):
 
 
 @pytest.mark.windows
+@pytest.mark.thorough
+@pytest.mark.slow
 def test_w5_a_flipped_program_is_compiled_again_and_the_others_stay(amd, model, cache):
     app(amd, model, cache, batches=[2])
     healthy = programs(cache)
@@ -64,6 +66,7 @@ def test_w5_where_cpu_nodes_hide_which_program_a_shape_loads(amd, cache, tmp_pat
     assert app(split, model, cache)["y"] == [[[4] * 4]]
 
 
+@pytest.mark.thorough
 def test_w5_l1_where_the_data_decides_a_partitions_shape(amd, cache, tmp_path):
     split, counts = amd.with_env(STANDIN_UNSUPPORTED="Compress"), [1, 2, 3, 4]
     model, right = models.compressed(tmp_path / "m.onnx"), [expected(0, count) for count in counts]
@@ -74,6 +77,7 @@ def test_w5_l1_where_the_data_decides_a_partitions_shape(amd, cache, tmp_path):
     assert app(split, model, model, scenario="masks", counts=counts * 5)["y"] == right * 5  # uncached
 
 
+@pytest.mark.thorough
 def test_an_old_version_that_still_runs_removes_nothing_of_the_new_one(amd, model, cache):
     user = lingering(amd, model, cache)
     changes = [{"dims": {"N": size}} for size in range(1, 6)]
@@ -129,6 +133,7 @@ def test_a_save_that_fails_leaves_the_session_right(standin, model, cache):
 
 @pytest.mark.windows
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_c2_four_processes_compile_a_new_shape_once(amd, model, cache):
     slow = amd.with_env(STANDIN_FAULT="slow:compile", STANDIN_COMPILE_SECONDS="1")
     app(amd, model, cache)
@@ -180,6 +185,7 @@ def test_the_built_in_provider_never_returns_another_shapes_outputs(built_in, mo
     assert [app(built_in, model, cache, dims={"N": 2})["outcomes"] for _ in range(2)] == [["miss"], ["hit"]]
 
 
+@pytest.mark.thorough
 def test_shapes_that_pile_up_get_one_warning(amd, model, cache):
     assert not said(app(amd, model, cache, batches=list(range(1, 9))), "pad the inputs")
     assert len(said(app(amd, model, cache, batches=[9, 10, 11]), "pad the inputs")) == 1
@@ -191,6 +197,7 @@ def test_a_start_with_50_shapes_reads_only_those_that_it_runs(amd, model, cache)
     assert len(seen["read"]) == 2 and seen["outcomes"] == ["hit"] and seen["is_session"] and not seen["imported"][1:]
 
 
+@pytest.mark.thorough
 def test_only_if_cached(amd, model, cache):
     def tries(*batches):
         return app(amd, model, cache, scenario="tries", only_if_cached=True, batches=batches)["y"]

@@ -14,6 +14,7 @@ from mxr_cache.cache.sweep import KEEP_SETUPS
 @pytest.mark.windows
 @pytest.mark.sampled
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_superseded_entries_are_pruned_and_nothing_else(backend, model, cache, tmp_path):
     app(backend, models.dense(tmp_path / "other" / "model.onnx", seed=99), cache)
     (cache / "mxr-notes").mkdir()
@@ -47,6 +48,7 @@ def test_a_dropped_session_stops_holding_its_entry_at_once(backend, cache, tmp_p
 
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_l3_the_users_files_in_an_entry_stay(backend, cache, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=1 if backend.name == "qnn" else batch, external=True)
     app(backend, model, cache)
@@ -114,6 +116,7 @@ def test_c7_max_bytes_bounds_all_models_and_the_least_recently_used_go_first(cac
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_max_bytes_spares_what_is_in_use_and_applies_only_when_something_is_stored(cache, tmp_path):
     first, second, third = (models.dense(tmp_path / f"{seed}.onnx", seed) for seed in range(3))
     user = lingering(CPU, first, cache)
@@ -124,6 +127,7 @@ def test_max_bytes_spares_what_is_in_use_and_applies_only_when_something_is_stor
     assert len(entries(cache)) == 1
 
 
+@pytest.mark.thorough
 def test_a_new_shape_applies_max_bytes(amd, cache, tmp_path):
     model = models.dense(tmp_path / "open.onnx", batch="N")
     app(amd, model, cache)

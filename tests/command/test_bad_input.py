@@ -32,6 +32,7 @@ from mxr_cache.model import Input
         pytest.param(b" " * 10**7, "not an ONNX file", id="spaces"),
     ],
 )
+@pytest.mark.sampled
 def test_a_file_that_is_no_model(refused, model, tmp_path, content, message):
     if content is not None:
         (tmp_path / "bad.onnx").write_bytes(model.read_bytes()[content] if isinstance(content, slice) else content)
@@ -104,6 +105,7 @@ def test_inputs_that_cannot_be_generated(refused, tmp_path):
         ("--check-cache . --option force_recompile=1", "turns the cache off"),
     ],
 )
+@pytest.mark.sampled
 def test_bad_flags(refused, tmp_path, flags, message):
     refused(message, models.dense(tmp_path / "model.onnx", batch="N"), *flags.split())
 
@@ -121,6 +123,7 @@ def test_bad_flags(refused, tmp_path, flags, message):
         ("--mode fast", "invalid choice"),
     ],
 )
+@pytest.mark.sampled
 def test_flags_that_cannot_be_parsed(refused, model, flags, message):
     refused(message, model, *flags.split(), parsed=False)
 
@@ -134,6 +137,7 @@ def test_a_provider_that_is_not_there(refused, standin, built_in, model):
         refused("install onnxruntime-migraphx", model, backend=replace(CPU, provider="migraphx"))
 
 
+@pytest.mark.thorough
 def test_names_from_another_generation(refused, standin, built_in, model):
     refused("cache option is 'migraphx_model_cache_dir'", model, "--option=cache_dir=x", backend=built_in)
     for backend, leftover, own in (
@@ -170,6 +174,7 @@ class Trap:
         ({"x": np.full((1, 32), Trap())}, [], "pickled objects"),
     ],
 )
+@pytest.mark.sampled
 def test_bad_inputs(refused, tmp_path, arrays, flags, message):
     np.savez("in.npz", **arrays)
     refused(message, models.dense(tmp_path / "model.onnx", batch="N"), "--inputs=in.npz", *flags, backend=CPU)

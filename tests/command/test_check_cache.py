@@ -58,6 +58,7 @@ def assert_four_verdicts(backend, model, path, program):
 
 @pytest.mark.windows
 @pytest.mark.quick
+@pytest.mark.slow
 def test_a_migraphx_folder(amd, model, theirs):
     fill(amd, model, theirs)
     assert_four_verdicts(amd, model, theirs, next(theirs.glob("*.mxr")))
@@ -230,6 +231,7 @@ def test_v3_our_own_out_dir_and_the_folders_in_it(backend, model, tmp_path):
 
 @pytest.mark.parametrize("batch", [1, "N"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_v3_an_application_that_opens_its_model_from_bytes(amd, theirs, tmp_path, batch):
     model = models.dense(tmp_path / "model.onnx", batch=batch)
     fill(amd, model, theirs, opened="bytes")
@@ -260,6 +262,7 @@ def test_a_context_model_for_another_gpu_is_not_at_fault(standin, model, theirs)
 
 @posix
 @pytest.mark.parametrize(("target", "hidden"), [(".", "*.mxr"), ("ctx.onnx", "ctx.onnx"), ("ctx.onnx", "*.mxr")])
+@pytest.mark.sampled
 def test_v4_a_cache_that_we_may_not_read(standin, model, theirs, target, hidden):
     fill(standin, model, theirs, CONTEXT)
     next(theirs.glob(hidden)).chmod(0)

@@ -55,6 +55,7 @@ def test_a_fault_fails_its_own_row(standin, model, fault, words):
     ("event", "message"), [("compile", "The fresh compile failed"), ("register", "cannot be used")]
 )
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_crash_before_any_mode_is_exit_2(standin, model, event, message):
     result = check(standin.with_env(STANDIN_FAULT=f"crash:{event}"), model)
     assert result.code == 2 and message in result.json["error"] and "last words" in result.err
@@ -166,6 +167,7 @@ def test_main_works_without_a_guard_and_in_a_thread(model, tmp_path):
     assert finish(spawn(CPU.with_env(PYTHONPATH=SCRIPT.parent), "app.py")).out.count("code 0") == 2
 
 
+@pytest.mark.thorough
 def test_a_touch_of_the_model_costs_no_verdict(standin, model):
     process = start_script(standin.with_env(STANDIN_FAULT="slow:compile"), model, "--mode=cache_dir")
     assert wait_for(lambda: standin.events("compile") == 1)

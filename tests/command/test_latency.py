@@ -14,6 +14,7 @@ def assert_timed(start, device):
     assert start["benchmark"]["numpy_s"] > 0 and start["benchmark"]["device_s"] > 0
 
 
+@pytest.mark.thorough
 def test_on_amd(amd, model):
     result = check(amd, model, "--benchmark", "3", "--mode", "cache_dir", "--mode", "epcontext")
     assert_timed(result.json["fresh"], "gpu")

@@ -42,6 +42,7 @@ def test_all_modes_on_amd_where_every_path_is_odd(each_amd, tmp_path):
     assert names["cache_dir"] == names["env_var"] != names["epcontext"]  # open, open and pinned dimensions
 
 
+@pytest.mark.thorough
 def test_three_modes_cost_four_compiles_and_each_is_announced(standin, model):
     result = check(standin, model)
     assert_loaded(result, FIRST_THREE)
@@ -51,6 +52,7 @@ def test_three_modes_cost_four_compiles_and_each_is_announced(standin, model):
 
 
 @pytest.mark.version
+@pytest.mark.thorough
 def test_qnn(qnn, tmp_path):
     model = models.dense(tmp_path / ODD / "model.onnx", batch="N")
     result = check(qnn, model, "--mode", "all", "--out-dir", tmp_path / ODD / "out")
@@ -67,6 +69,7 @@ def test_cpu_in_odd_paths(tmp_path):
     assert_loaded(result, ["optimized_model", "safe"])
 
 
+@pytest.mark.thorough
 def test_the_built_in_provider_takes_its_own_names(built_in, model):
     result = check(built_in, model, "--mode", "all")
     assert_loaded(result, ["cache_dir", "env_var", "safe"])
@@ -109,6 +112,7 @@ def test_the_table(standin, model):
     assert [line.split(":")[0] for line in remarks.splitlines()] == ["cache_dir", "dml_export"]
 
 
+@pytest.mark.thorough
 def test_the_users_cache_variables_do_not_leak(amd, model, cache):
     cache.mkdir()
     (cache / "theirs.mxr").write_text("theirs")
@@ -129,6 +133,7 @@ def test_a_variable_that_changes_the_program_applies_to_every_start(standin, mod
     assert next(tmp_path.glob("out/cache_dir/*.mxr")).read_bytes()[4] == 1  # the stand-in's mark of fp16
 
 
+@pytest.mark.thorough
 def test_the_umbrella_stays_on_migraphx_unless_told(standin, model):
     old_gpu = standin.with_env(STANDIN_ARCH="gfx1030")
     assert check(old_gpu, model, "--mode", "cache_dir").row["status"] == "ok"
@@ -146,6 +151,7 @@ def test_the_optimization_level_applies_to_every_start(tmp_path, level, nodes):
 
 
 @pytest.mark.version
+@pytest.mark.thorough
 def test_dml_export(standin, tmp_path):
     model = models.dense(tmp_path / "model.onnx", batch="N")
     directml = replace(standin, library=None, provider="directml").with_env(STANDIN_BUILT_IN="DmlExecutionProvider")
@@ -160,6 +166,7 @@ def test_dml_export(standin, tmp_path):
 
 @pytest.mark.windows
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_second_run_into_out_dir_is_cold_and_removes_only_our_files(standin, model, tmp_path):
     out, flags = tmp_path / "out", ["--mode", "cache_dir", "--out-dir", "out"]
     check(standin, model, *flags)
@@ -187,6 +194,7 @@ def test_a_folder_of_the_users_with_a_modes_name_is_left_alone(model, tmp_path, 
     assert contents(tmp_path).items() > before.items()
 
 
+@pytest.mark.thorough
 def test_two_runs_at_once(amd, tmp_path):
     flags = ["--json", "--mode", "cache_dir", "--mode", "epcontext_embedded", "--out-dir", "out"]
     runs = [start_script(amd, models.dense(tmp_path / str(seed) / "model.onnx", seed), *flags) for seed in (0, 1)]

@@ -67,6 +67,7 @@ def test_named_unnamed_and_negative_dimensions(amd, tmp_path):
 
 @pytest.mark.version
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_an_old_file_that_lists_its_weights_as_inputs(backend, tmp_path):
     inputs, y = [tensor("x", FLOAT, [1, 32]), tensor("v", FLOAT, [16, 32])], tensor("y", FLOAT, [1, 16])
     nodes = [node("Transpose", ["v"], ["w"]), node("MatMul", ["x", "w"], ["y"])]  # the optimizer folds v away
@@ -90,6 +91,7 @@ def test_integer_inputs_are_valid_indices_and_masks(tmp_path):
 
 
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_external_data_with_a_relative_path_from_another_folder(backend, tmp_path):
     models.dense(tmp_path / "models" / "model.onnx", external=True)
     (tmp_path / "elsewhere").mkdir()
@@ -147,6 +149,7 @@ def test_inputs_arrive_with_their_values(tmp_path, save, dtype, order, caplog):
     assert ("converted" in caplog.text) == ("f4" not in dtype)
 
 
+@pytest.mark.thorough
 def test_inputs_set_the_dimensions_and_are_what_runs(amd, tmp_path):
     model = models.unary(tmp_path / "model.onnx", "Sqrt", ["N", 4])
     for sign, status in ((1, "ok"), (-1, "inconclusive")):

@@ -38,6 +38,7 @@ def test_no_option_gives_a_false_yes(amd, model, options, reason):
     assert "turns the cache off" in result.rows["safe"]["reason"]
 
 
+@pytest.mark.thorough
 def test_other_files_are_no_evidence(standin, model):
     flags = ["--mode=cache_dir", "--option=ep.migraphx.dump_subgraphs=1"]
     assert check(standin, model, *flags).row["loaded_from_disk"] is True
@@ -115,6 +116,7 @@ def test_each_piece_of_evidence_is_needed(mode, warm, after, loaded):
     ("fault", "verdict"), [("", "identical"), ("honest_error:run", "close"), ("wrong:run", "different")]
 )
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_the_fresh_compile_is_compared_with_the_cpu(standin, model, fault, verdict):
     backend = standin.with_env(STANDIN_FAULT=fault.replace("wrong:run", "wrong:compile:fresh"))
     result = check(backend, model, "--mode=cache_dir", "--atol=100")
@@ -123,6 +125,7 @@ def test_the_fresh_compile_is_compared_with_the_cpu(standin, model, fault, verdi
     assert f"Fresh vs CPU  {verdict}" in text(backend, model, "--mode=cache_dir").out
 
 
+@pytest.mark.thorough
 def test_fp16_by_option_widens_the_tolerance_but_only_then(standin, model):
     rough = standin.with_env(STANDIN_FAULT="half_noise:run:fresh")
     assert check(rough, model, "--mode=cache_dir").row["outputs"] == "different"
@@ -141,6 +144,7 @@ def test_m5_noise_that_an_input_scales(tmp_path):
     assert check(CPU, model, "--inputs=quiet.npz").code == 0
 
 
+@pytest.mark.thorough
 def test_w6_branches_that_share_a_program_are_no_yes(amd_2610, tmp_path):
     flags = ["--mode=cache_dir", "--option=cpu_control_flow=1"]
     result = check(amd_2610, models.branches(tmp_path / "twins.onnx", "out", "out"), *flags)

@@ -120,6 +120,7 @@ def test_amds_wheel_comes_before_the_built_in_provider(wheel, standin, model):
     assert (result.code, result.json["provider"]["library"]) == (0, str(standin.library))
 
 
+@pytest.mark.thorough
 def test_a_wheel_without_a_gpu_or_a_placeholder_ends_on_the_cpu_with_the_reason(wheel, standin, model):
     no_gpu = wheel(f"def get_library_path(): return {str(standin.library)!r}").with_env(STANDIN_GPUS="")
     assert "lists no AMD GPU" in check(no_gpu, model).json["provider"]["fallback_reason"]

@@ -39,11 +39,13 @@ def test_the_main_job_and_cached_session(machine, model, cache, gpus, release, o
 
 @pytest.mark.parametrize("release", ["2609", "2610.2"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_hip_failure_101_whether_it_aborts_or_raises(machine, model, release):
     result = check(machine("1", release), model, "--mode=cache_dir", "--option=device_id=0")
     assert result.code == 0 and "HIP failure 101" in result.json["notes"][0]
 
 
+@pytest.mark.thorough
 def test_machine_e_a_run_that_hangs(tmp_path, model):
     backend = harness.standin(tmp_path / "1.8.57", "migraphx-ep").with_env(STANDIN_FAULT="hang:run")
     result = check(backend, model, "--timeout=5")
@@ -62,6 +64,7 @@ def test_machine_f_too_old_an_onnxruntime(machine, model, cache, folder):
 
 @pytest.mark.parametrize("gpus", ["0,1,2i", "2i,1,0", "3m,1,2i,0"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_device_counts_real_gpus_in_any_order_and_keeps_device_id_in_step(machine, model, gpus):
     backend = machine(gpus)
     assert check(backend, model, "--mode=safe", "--device=1").code == 0
@@ -70,6 +73,7 @@ def test_device_counts_real_gpus_in_any_order_and_keeps_device_id_in_step(machin
     assert "no device 3, only 3" in check(backend, model, "--device=3").json["error"]
 
 
+@pytest.mark.thorough
 def test_a_second_card_on_a_release_that_has_one_allocator(machine, model, cache):
     backend = machine("0,1", "2609")
     seen = app(backend, model, cache, device=1)
@@ -79,6 +83,7 @@ def test_a_second_card_on_a_release_that_has_one_allocator(machine, model, cache
 
 @pytest.mark.parametrize("fault", ["error", "crash", "wrong", "hang"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_it_moves_on_from_a_gpu_that_fails(machine, model, fault):
     backend = machine("0i,1", STANDIN_FAULT=f"{fault}:run on adapter 0")
     result = check(backend, model, "--mode=cache_dir", "--timeout=8")
@@ -86,6 +91,7 @@ def test_it_moves_on_from_a_gpu_that_fails(machine, model, fault):
     assert ["adapter 0" in note for note in result.json["notes"]] == [True, True] and backend.events("compile") == 2
 
 
+@pytest.mark.thorough
 def test_only_device_0_gives_way_to_another_and_every_start_says_so(machine, model, cache):
     assert check(machine("0,1", STANDIN_FAULT="error:run on adapter 1"), model, "--device=1").code == 2
     backend = machine("0,1", STANDIN_FAULT="error:run on adapter 0")
@@ -94,6 +100,7 @@ def test_only_device_0_gives_way_to_another_and_every_start_says_so(machine, mod
         assert (seen["y"], seen["outcomes"]) == ([expected(0)], [outcome]) and said(seen, "Running on device 1")
 
 
+@pytest.mark.thorough
 def test_a_package_that_cannot_work_is_never_passed_for_the_cpu(machine, model, cache):
     backend = machine("0,1m", STANDIN_FAULT="error:run")
     assert "driver" in check(backend, model).json["error"]
@@ -102,6 +109,7 @@ def test_a_package_that_cannot_work_is_never_passed_for_the_cpu(machine, model, 
 
 @pytest.mark.parametrize("release", ["2609", "2610.2"])
 @pytest.mark.sampled
+@pytest.mark.thorough
 def test_a_reboot_that_changes_the_order(machine, model, cache, release):
     seen = [app(machine(gpus, release), model, cache) for gpus in ("0,1m", "1m,0", "0,1m", "1m,0")]
     assert [one["y"] for one in seen] == [[expected(0)]] * 4
