@@ -161,6 +161,11 @@ def find_plugin(given: str | Path | None) -> Path:
     raise FileNotFoundError(f"AMD's plugin is not in {given or 'Windows ML'}. {NO_PLUGIN}")
 
 
+def backend_of(library: Path) -> Path:
+    """Beside amdgpu-ep lies its MIGraphX back end, which also works by itself."""
+    return library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+
+
 def register(library: Path, name: str = "AMDGPUExecutionProvider") -> list[Device]:
     """Load the plugin, once in a process. Returns an entry for each adapter that it lists."""
 
@@ -413,13 +418,14 @@ def in_new_process(what: str, work: str, start: Any, *arguments: object) -> Any:
         child = subprocess.run([sys.executable, "-Pc", code, __file__, work], capture_output=True)
     if not Path(work, "answer").exists():
         ending = "failed" if child.returncode == 1 else f"crashed with status {child.returncode}"
+        # Leave out onnxruntime's warnings and its colour codes.
         printed = re.sub(r".*\[W:.*|\x1b.*?m", "", child.stderr.decode(errors="replace"))
         raise RuntimeError(f"{what} {ending}: {' '.join(printed.split())[-500:]!a}")
     return pickle.loads(Path(work, "answer").read_bytes())
 
 
 def child_main(work: str) -> None:
-    """The other end of in_new_process()."""
+    """The other end of in_new_process(). It sends a plain tuple: the parent lacks our classes."""
     name, arguments = pickle.loads(Path(work, "call").read_bytes())
     with contextlib.chdir(work):
         Path("part").write_bytes(pickle.dumps(tuple(globals()[name](*arguments))))
@@ -436,7 +442,7 @@ def try_modes(model: str, library: Path, work: str) -> bool:
     def start(what: str, mode: str = "") -> Start:
         return Start(*in_new_process(what, work, start_on_gpu, library, model, feed, dims, mode))
 
-    backend = library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+    backend = backend_of(library)
     try:
         fresh = start(f"Compiling with {library}")
     except RuntimeError as error:  # as from onnxruntime 1.31, on a PC with two adapters

@@ -16,7 +16,7 @@ from mxr_cache.children import NO_WINDOW, keep_until_exit
 from mxr_cache.environment import process_lock, variables_set
 from mxr_cache.errors import FLAGS, Symptom, UserError, Words, symptoms
 from mxr_cache.providers import AMDGPU_EP, MIGRAPHX_EP, OTHER_PLUGIN, Provider, Wish
-from mxr_cache_example import LIBRARIES, Device, find_libraries, find_packages, register
+from mxr_cache_example import LIBRARIES, Device, backend_of, find_libraries, find_packages, register
 
 AMD_LIBRARIES = dict(zip(LIBRARIES, (AMDGPU_EP, MIGRAPHX_EP, MIGRAPHX_EP), strict=True))
 AMD_WHEELS = {"onnxruntime_ep_amdgpu": AMDGPU_EP, "onnxruntime_ep_migraphx": MIGRAPHX_EP}
@@ -129,7 +129,7 @@ def libraries_of(plugin: Provider, words: Words) -> list[Provider]:
         return [plugin]
     first = plugin_at(plugin.library, words)
     assert first.library
-    backend = first.library.with_name(first.library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+    backend = backend_of(first.library)
     if first.traits == AMDGPU_EP and os.path.isfile(backend):
         return [first, replace(first, traits=MIGRAPHX_EP, library=backend)]
     return [first]

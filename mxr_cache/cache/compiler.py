@@ -107,6 +107,7 @@ def run_job(request: Request, job: CompileJob) -> tuple[Compiled | Failure, Prog
 
 def compile_safely(request: Request, job: CompileJob, size: int) -> Compiled:
     """Raises UserError if the provider is at fault, and OSError or Uncacheable if the cache may be."""
+    # The child must not write profiles into the application's folder.
     settings = {name: value for name, value in job.setup.settings.items() if "profil" not in name}
     job, before = replace(job, setup=replace(job.setup, settings=settings)), list_files(job.entry)
     result, progress = run_job(request, job)
