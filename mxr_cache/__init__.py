@@ -1,21 +1,20 @@
-"""cached_session(), a cache of compiled models that an application can ship on, and main(), the checker.
-
-Both stand on the recipes in mxr_cache_example.py, which must lie beside this folder under that name.
-"""
+"""A cache of compiled models that an application can ship on, the caching recipes, and the checker."""
 
 from mxr_cache.cache.opening import cached_session
+from mxr_cache.enabling import enable
 from mxr_cache.errors import NotCached, UserError
-from mxr_cache.recipes import with_dml_export, with_optimized_model
-from mxr_cache_example import __version__, demo, open_session, with_cache_dir, with_env_var, with_epcontext
+from mxr_cache.provider.modes import open_session
+from mxr_cache.recipes import with_cache_dir, with_dml_export, with_env_var, with_epcontext, with_optimized_model
+from mxr_cache.version import __version__
 
 __all__ = [
-    "NotCached", "UserError", "__version__", "cached_session", "demo", "main", "open_session",
+    "NotCached", "UserError", "__version__", "cached_session", "enable", "main", "open_session",
     "with_cache_dir", "with_dml_export", "with_env_var", "with_epcontext", "with_optimized_model",
 ]  # fmt: skip
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run the checker with these flags, or else the command line's. Returns its exit code."""
-    from mxr_cache.check.cli import run_command  # an application that only caches need not import the checker
+    """Run the checker or a command with these arguments, or else the command line's. Returns the exit code."""
+    from mxr_cache.cli import run  # an application that only caches need not import the checker
 
-    return run_command(argv)
+    return run(argv)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import onnxruntime as ort
 
-from mxr_cache.errors import FLAGS, Symptom, Words, one_line, symptoms
+from mxr_cache.errors import FLAGS, ArgumentNames, Symptom, one_line, symptoms
 
 UPDATE_PACKAGE = (
     "Update AMD's package to 1.8.65: on Windows, run the command once with --install-ep and no --ep-library"
@@ -18,14 +18,14 @@ UPDATE_PACKAGE = (
 DISCONTINUED = ("onnxruntime-directml", "onnxruntime-rocm")  # these builds have no newer release to update to
 
 
-def advise(error: object, otherwise: str = "", words: Words = FLAGS) -> str:
+def advise(error: object, otherwise: str = "", argument_names: ArgumentNames = FLAGS) -> str:
     """A provider's error on one line, and the cure if we know one."""
-    known = cures(words)
+    known = cures(argument_names)
     cure = next((known[symptom] for symptom in symptoms(error) if symptom in known), otherwise)
     return f"{one_line(error)}. {cure}".strip()
 
 
-def cures(words: Words) -> dict[Symptom, str]:
+def cures(argument_names: ArgumentNames) -> dict[Symptom, str]:
     no_context = "EPContext cannot hold this model: use the mode cache_dir."
     return {
         Symptom.UMBRELLA_REFUSED: (
@@ -38,7 +38,7 @@ def cures(words: Words) -> dict[Symptom, str]:
         Symptom.ONE_NODE_PARTITION: f"Older releases fail on a partition of one node. {UPDATE_PACKAGE}.",
         Symptom.NO_SUCH_GPU: (
             "HIP has no GPU of this number, which amdgpu-ep takes from the adapter. "
-            f"Check {words.device} and the GPU driver."
+            f"Check {argument_names.device} and the GPU driver."
         ),
         Symptom.GPU_UNUSABLE: "HIP cannot use the GPU: update its driver.",
         Symptom.DENIED: "Windows denies this process AMD's package. Run the command once with --install-ep.",
@@ -54,7 +54,7 @@ def cures(words: Words) -> dict[Symptom, str]:
         Symptom.DISK_FULL: "The disk is full: free some space, or choose another folder.",
         Symptom.NO_PERMISSION: "Get permission for that file, or choose another.",
         Symptom.MIGRAPHX_FAILED: "MIGraphX could not compile, save or run it: check its log and the free disk space.",
-        Symptom.OUT_OF_MEMORY: f"Memory ran out: free some, or use smaller sizes in {words.dim}.",
+        Symptom.OUT_OF_MEMORY: f"Memory ran out: free some, or use smaller sizes in {argument_names.dim}.",
         Symptom.PATH_NOT_ANSI: "The provider cannot open this path: move the model to one in ASCII.",
         Symptom.PROGRAM_MISSING: "Put the .mxr file beside the context model.",
         Symptom.SUBGRAPH_WEIGHTS: (
@@ -63,7 +63,8 @@ def cures(words: Words) -> dict[Symptom, str]:
         Symptom.OPEN_SHAPES: no_context,
         Symptom.SEVERAL_PARTITIONS: no_context,
         Symptom.NODE_FAILED: (
-            f"If the model needs particular sizes or values, give them with {words.inputs} or {words.dim}."
+            "If the model needs particular sizes or values, "
+            f"give them with {argument_names.inputs} or {argument_names.dim}."
         ),
     }
 
@@ -83,8 +84,16 @@ def update_runtime() -> str:
     return f"Update onnxruntime: {change_runtime(f'>{ort.__version__}')}"
 
 
-def try_directml(words: Words) -> str:
-    return f"For DirectML, {change_runtime('', 'onnxruntime-directml')}, with {words.provider} directml"
+def get_migraphx() -> str:
+    """PyPI's projects that are named like AMD's plugin wheels are empty placeholders, so never advise those."""
+    if sys.platform == "win32":
+        return "With an AMD GPU, pass --install-ep, or give --ep-library the path of amdgpu-ep.dll"
+    built_in = change_runtime("", "onnxruntime-migraphx")
+    return f"With an AMD GPU and ROCm, give --ep-library the path of libamdgpu-ep.so, or {built_in}"
+
+
+def try_directml(argument_names: ArgumentNames) -> str:
+    return f"For DirectML, {change_runtime('', 'onnxruntime-directml')}, with {argument_names.provider} directml"
 
 
 def change_runtime(versions: str, build: str | None = None) -> str:
@@ -127,4 +136,4 @@ def shell_word(text: str) -> str:
     """Quoted for PowerShell on Windows, and for a POSIX shell elsewhere."""
     if sys.platform != "win32":
         return shlex.quote(text)
-    return text if re.fullmatch(r"[\w:.\\-]+", text) else "'" + text.replace("'", "''") + "'"
+    return text if re.fullmatch(r"[\w:.\\-]+", text) else "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"

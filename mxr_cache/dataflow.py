@@ -1,10 +1,13 @@
-"""What flows where in an ONNX graph: which tensors are random, and whether values can decide a shape."""
+"""What flows where in an ONNX graph: which tensors an operator reaches, and whether values can decide a shape."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
+QUANTIZING_OPERATOR = re.compile("(Dynamic)?Quantize|QLinear|QAttention|QGemm|MatMulNBits")
+JUMPING_OPERATOR = re.compile("Arg(Max|Min)|TopK|Greater|Less|Equal|Round|Floor|Ceil|Sign|Hardmax|NonMaxSuppression")
+INTEGER_TYPES = {2, 3, 4, 5, 6, 7, 9, 12, 13}  # ONNX's numbers for them, and for bool
 # Operators whose outputs' shapes depend on the values of their inputs from this position on.
 SHAPED_FROM = {
     re.compile("NonZero|Unique|NonMaxSuppression|Range|ConstantOfShape|Loop|If|String.*|Image.*|.*Sequence.*"): 0,
@@ -24,25 +27,41 @@ def reads(node: Any) -> set[str]:
     return {name for inner in walk([node]) for name in inner.input if name}
 
 
-def downstream_of_random(nodes: Iterable[Any]) -> set[str]:
-    random: set[str] = set()
-    for node in nodes:
-        if reads(node) & random or any(RANDOM_OPERATOR.match(str(inner.op_type)) for inner in walk([node])):
-            random.update(node.output)
-    return random
+def is_random(node: Any) -> bool:
+    return bool(RANDOM_OPERATOR.match(str(node.op_type)))
 
 
-def varying_tensors(graph: Any, inputs: set[str]) -> set[str]:
+def quantizes(node: Any) -> bool:
+    return bool(QUANTIZING_OPERATOR.match(str(node.op_type)))
+
+
+def jumps(node: Any) -> bool:
+    """Whether the last bit of an input can tip its output to another value."""
+    truncates = node.op_type == "Cast" and any(a.name == "to" and a.i in INTEGER_TYPES for a in node.attribute)
+    return truncates or bool(JUMPING_OPERATOR.match(str(node.op_type)))
+
+
+def downstream(model: Any, is_source: Callable[[Any], bool]) -> set[str]:
+    """The tensors that such nodes feed, also from within a subgraph or a function."""
+    functions = {function.name for function in model.functions if any(map(is_source, walk(function.node)))}
+    reached: set[str] = set()
+    for node in model.graph.node:
+        if reads(node) & reached or any(is_source(inner) or inner.op_type in functions for inner in walk([node])):
+            reached.update(node.output)
+    return reached
+
+
+def varying_tensors(model: Any, inputs: set[str]) -> set[str]:
     """Those whose values follow from the inputs' values, or from chance."""
-    varying = inputs | downstream_of_random(graph.node)
-    for node in graph.node:
+    varying = inputs | downstream(model, is_random)
+    for node in model.graph.node:
         if varying & reads(node) and node.op_type not in ("Shape", "Size"):
             varying.update(node.output)
     return varying
 
 
 def is_data_shaped(model: Any, varying: set[str]) -> bool:
-    """A false yes costs only some checksums, so a function is not looked into."""
+    """A function is not looked into: any input of it may decide a shape."""
     functions = {function.name for function in model.functions}
     for node in model.graph.node:
         first = next((first for names, first in SHAPED_FROM.items() if names.fullmatch(str(node.op_type))), None)

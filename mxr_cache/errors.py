@@ -1,19 +1,19 @@
-"""Our errors, and the one place where a provider's error text is read."""
+"""Our errors and our log, and the one place where a provider's error text is read."""
 
 import logging
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from typing import NamedTuple
 
 log = logging.getLogger("mxr_cache_example")
-MODEL_CHANGED = "The model changed while it was in use. Start again, now that it is written."
 
 
 class UserError(Exception):
     """Something that the user can mend. The text names the cause and the cure."""
+
+    def __init__(self, text: object = "") -> None:
+        super().__init__(printable(str(text)))
 
 
 class NotCached(UserError):
@@ -23,19 +23,28 @@ class NotCached(UserError):
 class ModelChanged(UserError):
     """The model on disk is no longer the one that was opened."""
 
-    def __init__(self, text: str = MODEL_CHANGED) -> None:
+    def __init__(self, text: str = "The model changed while it was in use. Start again, now that it is written."):
         super().__init__(text)
 
 
-class WrongAnswers(UserError):
-    """A compiled program's outputs are not the model's."""
+class CompileFailed(UserError):
+    """The provider crashed on the model, refused it or answered wrongly, and would do so again."""
+
+
+class Unsuitable(CompileFailed):
+    """The program is sound, but the model does not suit `pad` or wait=False."""
 
 
 class Uncacheable(Exception):
     """No entry can serve this model and setup safely."""
 
 
-class Words(NamedTuple):
+def as_public(error: UserError) -> UserError:
+    """The finer kinds are for our own use."""
+    return NotCached(error) if isinstance(error, NotCached) else UserError(error)
+
+
+class ArgumentNames(NamedTuple):
     """What a message calls each argument: the command has flags, and cached_session() has keywords."""
 
     ep_library: str
@@ -46,8 +55,8 @@ class Words(NamedTuple):
     timeout: str
 
 
-FLAGS = Words("--ep-library", "--provider", "--device", "--dim", "--inputs", "--timeout")
-KEYWORDS = Words("`ep_library`", "`provider`", "`device`", "`dims`", "run()", "`timeout`")
+FLAGS = ArgumentNames("--ep-library", "--provider", "--device", "--dim", "--inputs", "--timeout")
+KEYWORDS = ArgumentNames("`ep_library`", "`provider`", "`device`", "`dims`", "run()", "`timeout`")
 
 
 class Symptom(Enum):
@@ -82,15 +91,6 @@ class Symptom(Enum):
     OTHER_GPU = "compiled for GPU architecture"
 
 
-@contextmanager
-def public_errors() -> Iterator[None]:
-    """The finer kinds of UserError are for our own use."""
-    try:
-        yield
-    except (ModelChanged, WrongAnswers) as error:
-        raise UserError(str(error)) from None
-
-
 def symptoms(error: object) -> list[Symptom]:
     text = one_line(error)
     return [symptom for symptom in Symptom if re.search(symptom.value, text)]
@@ -107,3 +107,9 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_status(text: str) -> None:
+    """One line that is overwritten in place, on a terminal only."""
+    if getattr(sys.stderr, "isatty", bool)():  # an application may have put anything there, or None
+        print(f"\r{printable(text)[:78]:78}\r", end="", file=sys.stderr, flush=True)

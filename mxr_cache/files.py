@@ -5,30 +5,31 @@ import json
 import math
 import os
 import shutil
-import stat
 import sys
-import tempfile
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import xxhash
 
 from mxr_cache.errors import ModelChanged
 
-T = TypeVar("T")
 Files = dict[str, tuple[int, int]]  # name -> size, modification time
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Links are not followed: the provider names its programs after the file name that it is given."""
     return Path(os.path.expanduser(path)).absolute()
+
+
+def is_link(path: Path) -> bool:
+    """Also for a junction on Windows, which os.path.islink() does not count."""
+    with suppress(OSError, ValueError):
+        return bool(os.readlink(path))
+    return False
 
 
 def short_path(path: Path, encoding: str = "ascii") -> str:
@@ -48,8 +49,8 @@ def list_files(folder: Path) -> Files:
         for path in (Path(parent, name) for name in (*names, *folders)):
             with suppress(OSError):  # another process may be removing it
                 if path.is_symlink() or not path.is_dir():
-                    facts = path.lstat()
-                    found[path.relative_to(folder).as_posix()] = (facts.st_size, facts.st_mtime_ns)
+                    status = path.lstat()
+                    found[path.relative_to(folder).as_posix()] = (status.st_size, status.st_mtime_ns)
     return dict(sorted(found.items()))
 
 
@@ -57,21 +58,62 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if fnmatch(name, pattern)]
 
 
+def backdate(folder: Path) -> Files:
+    """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows on any clock."""
+    for file in folder.rglob("*.mxr"):
+        earlier = file.stat().st_mtime - 60
+        os.utime(file, (earlier, earlier))
+    return list_files(folder)
+
+
+def rename(old: Path, new: Path) -> Path:
+    """Windows refuses while a virus scanner has the file open, so try for a few seconds."""
+    for pause in (0.01, 0.1, 0.5, 1, 3):
+        with suppress(PermissionError):
+            return old.replace(new)
+        time.sleep(pause)
+    return old.replace(new)
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+def describe_size(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
 def fingerprint(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def digest(path: Path) -> str:
-    """A checksum of the file's bytes, in up to four parts at once. Stored keys depend on how it is split."""
+def digest(path: Path, copy: Path | None = None) -> str:
+    """A checksum of the file's bytes, in up to four parts at once. Stored keys depend on how it is split.
+
+    With `copy`, the bytes are also written there, so the checksum holds for the copy whatever becomes of the file.
+    """
     block, size = 2**19, path.stat().st_size
     part = block * max(16, math.ceil(size / block / 4))
+    if copy:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(b"")
 
     def digest_part(start: int) -> str:
-        state, buffer = xxhash.xxh3_128(), memoryview(bytearray(block))
-        with open(path, "rb") as file:
+        state, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(block, size)))
+        with open(path, "rb") as file, ExitStack() as stack:
             file.seek(start)
-            for _ in range(part // block):
-                state.update(buffer[: file.readinto(buffer)])
+            if target := copy and stack.enter_context(open(copy, "r+b")):
+                target.seek(start)
+            for _ in range(math.ceil(min(part, size - start) / block)):
+                data = buffer[: file.readinto(buffer)]
+                state.update(data)
+                if target:
+                    target.write(data)
         return state.hexdigest()
 
     starts = range(0, size, part)
@@ -79,20 +121,6 @@ def digest(path: Path) -> str:
         with suppress(RuntimeError), ThreadPoolExecutor(4) as pool:  # pools refuse work once the main thread has ended
             return fingerprint(list(pool.map(digest_part, starts)))
     return fingerprint(list(map(digest_part, starts)))
-
-
-@contextmanager
-def meanwhile(check: Callable[..., None], *arguments: object) -> Iterator[None]:
-    """Run a check on another thread during the block. If it fails, the block's end raises its error."""
-    with ThreadPoolExecutor(1) as pool:
-        finish: Callable[[], None] = partial(check, *arguments)
-        with suppress(RuntimeError):  # as in digest(); the check then runs after the block
-            finish = pool.submit(finish).result
-        try:
-            yield
-            finish()
-        finally:
-            del finish  # it holds the error, which holds this frame: that cycle would keep the caller's session alive
 
 
 def links_to(path: Path) -> Iterator[Path]:
@@ -122,108 +150,26 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 
 class Watch:
-    """Files that must hold still from the moment that we first look at them."""
-
-    def __init__(self, *paths: Path) -> None:
-        self.stamps = {path: stamp(path) for path in paths}
-        self.digests: dict[Path, str] = {}
-
-    def add(self, path: Path) -> None:
-        if path not in self.stamps:
-            self.stamps[path] = stamp(path)
-
-    def digest(self, path: Path) -> str:
-        if path not in self.digests:
-            self.add(path)
-            self.digests[path] = digest(path)
-        return self.digests[path]
-
-    def moved(self) -> bool:
-        return any(stamp(path) != earlier for path, earlier in self.stamps.items())
-
-    def require_still(self) -> None:
-        """Not even touched: whoever read the files meanwhile has read what we hashed."""
-        if self.moved():
-            raise ModelChanged
-
-    def require_same(self) -> None:
-        """A sync client or a virus scanner may have touched the files, but they hold what we hashed."""
-        for path, earlier in self.stamps.items():
-            if (now := stamp(path)) != earlier:
-                if not now or digest(path) != self.digests.get(path):
-                    raise ModelChanged
-                self.stamps[path] = now
-
-
-class Checksums:
-    """The digests of files that may change. Each is taken again only if its file has."""
-
-    def __init__(self, watch: Watch | None = None) -> None:
-        self.known = {path: (watch.stamps[path], found) for path, found in watch.digests.items()} if watch else {}
-
-    def of(self, path: Path) -> str | None:
-        now, (then, found) = stamp(path), self.known.get(path, ((), ""))
-        if not now:
-            return None
-        if now != then:
-            found = digest(path)
-            self.known[path] = now, found
-        return found
-
-
-@contextmanager
-def temporary_folder(parent: Path | None = None, mode: int = 0o700) -> Iterator[Path]:
-    folder = (parent or absolute(tempfile.gettempdir())) / f"mxr-run-{os.urandom(4).hex()}"
-    folder.mkdir(mode)
-    try:
-        yield folder
-    finally:
-        for pause in (0, 0.2, 0.5, 2):  # on Windows, a process that has just ended can hold its files a moment longer
-            if folder.exists():
-                time.sleep(pause)
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
-
-
-def can_write(file: Path) -> bool:
-    """os.access() would ignore Windows permissions."""
-    with suppress(OSError), open(file, "r+b"):
-        return True
-    return False
-
-
-class Scratch:
-    """A private temporary folder, which goes with the last reference to this."""
+    """The checksums of some files, and whether the files still have them."""
 
     def __init__(self) -> None:
-        self.path = absolute(tempfile.mkdtemp(prefix="mxr-run-"))
-        weakref.finalize(self, self.remove, self.path, os.getpid())
+        self.stamps: dict[Path, tuple[int, ...]] = {}
+        self.digests: dict[Path, str] = {}
 
-    @staticmethod
-    def remove(path: Path, maker: int) -> None:
-        if os.getpid() == maker:  # and not a fork of it
-            shutil.rmtree(path, ignore_errors=True)
+    def add(self, path: Path) -> str:
+        self.stamps[path] = stamp(path)
+        self.digests[path] = digest(path)
+        return self.digests[path]
 
+    def unchanged(self) -> bool:
+        """A sync client or a virus scanner may touch a file. Only then is it read again."""
+        for path, earlier in list(self.stamps.items()):
+            if (now := stamp(path)) != earlier:
+                if not now or digest(path) != self.digests[path]:
+                    return False
+                self.stamps[path] = now
+        return True
 
-def keep_as_private(folder: Path, originals: Iterable[Path]) -> None:
-    """Let nobody read the folder and its files who may not read all the originals. Windows has no such modes."""
-    with suppress(OSError):  # another user's folder is theirs to protect
-        group, allowed = folder.stat().st_gid, 0o7777
-        for facts in map(os.stat, originals):
-            if not facts.st_mode & stat.S_IROTH:
-                allowed &= 0o7770 if facts.st_mode & stat.S_IRGRP and facts.st_gid == group else 0o7700
-        for path in [folder, *folder.rglob("*")] if allowed != 0o7777 else ():
-            if (mode := stat.S_IMODE(path.lstat().st_mode)) & ~allowed and not path.is_symlink():
-                path.chmod(mode & allowed)
-
-
-def remove_empty_folders(top: Path, names: Iterable[str]) -> None:
-    """Those below `top` that held the files of these names."""
-    for folder in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
-        with suppress(OSError):  # it holds something of the user's
-            (top / folder).rmdir()
+    def require_unchanged(self) -> None:
+        if not self.unchanged():
+            raise ModelChanged

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from mxr_cache.compare import Array, Arrays
 from mxr_cache.errors import FLAGS, UserError, log
 from mxr_cache.model import Input, Model, check_dims
-from mxr_cache_example import Array, Arrays
 
+Shapes = dict[str, tuple[int, ...]]  # of one run's inputs
 INPUT_LIMIT = 4 * 2**30  # bytes, of all inputs together
 TOO_LARGE = f"The inputs exceed the limit of {INPUT_LIMIT // 2**30} GiB. Use a smaller --dim or --inputs."
 ANY_SIZE = ("?", "-1", "None")  # exporters' words for it: two dimensions of such a name need not be alike
@@ -20,19 +21,19 @@ ANY_SIZE = ("?", "-1", "None")  # exporters' words for it: two dimensions of suc
 def make_inputs(model: Model, dims: dict[str, int], file: Path | None) -> tuple[Arrays, dict[str, int]]:
     """The arrays to run on, and the size of each symbolic dimension that can be pinned."""
     dims = {name if name in model.dim_names else name.strip(): size for name, size in dims.items()}
-    check_dims(model, dims, FLAGS)
+    check_dims(model.dim_names, dims, FLAGS.dim)
     if model.beyond_numpy:
         raise UserError(model.beyond_numpy[0])
     feed = load_inputs(model, file) if file else {}
     for spec in model.inputs:
         if spec.name in feed:
             fit_shape(spec, feed[spec.name].shape, dims)
-    shapes = {spec: shape_for(spec, dims) for spec in model.inputs if spec.required and spec.name not in feed}
-    if sum(math.prod(shape) * (np.dtype(spec.dtype).itemsize or 16) for spec, shape in shapes.items()) > INPUT_LIMIT:
+    missing = [spec for spec in model.inputs if spec.required and spec.name not in feed]
+    shapes = {spec.name: shape_for(spec, dims) for spec in missing}
+    if sum(math.prod(shapes[spec.name]) * (np.dtype(spec.dtype).itemsize or 16) for spec in missing) > INPUT_LIMIT:
         raise UserError(TOO_LARGE)
-    rng = np.random.default_rng(0)
     try:
-        feed |= {spec.name: np.asarray(random_values(spec, shape, rng), spec.dtype) for spec, shape in shapes.items()}
+        feed |= generate_inputs(model, shapes)
     except ValueError as error:
         raise UserError(f"numpy cannot make inputs of these shapes: {error}. Check --dim.") from error
     return feed, sizes_to_pin(model, feed)
@@ -48,10 +49,10 @@ def sizes_to_pin(model: Model, feed: Arrays) -> dict[str, int]:
     return {name: min(found) for name, found in sizes.items() if len(found) == 1}
 
 
-def shape_for(spec: Input, dims: dict[str, int]) -> list[int]:
+def shape_for(spec: Input, dims: dict[str, int]) -> tuple[int, ...]:
     if spec.dims is None:
         raise UserError(f"The model gives no shape for its input '{spec.name}'. Pass one with --inputs.")
-    return [dim if isinstance(dim, int) else dims.get(dim or "", 1) for dim in spec.dims]
+    return tuple(dim if isinstance(dim, int) else dims.get(dim or "", 1) for dim in spec.dims)
 
 
 def fit_shape(spec: Input, shape: tuple[int, ...], dims: dict[str, int]) -> None:
@@ -71,9 +72,32 @@ def fit_shape(spec: Input, shape: tuple[int, ...], dims: dict[str, int]) -> None
         )
 
 
-def random_values(spec: Input, shape: list[int], rng: np.random.Generator) -> Any:
+def generate_inputs(model: Model, shapes: Shapes, varied: bool = False) -> Arrays:
+    """Seeded values in these shapes, for each input that numpy can hold."""
+    rng, feed = np.random.default_rng(int(varied)), {}
+    for spec in model.inputs:
+        if spec.dtype and spec.name in shapes:
+            values = np.asarray(random_values(spec, shapes[spec.name], rng), spec.dtype)
+            feed[spec.name] = np.asarray(varied_values(spec, values, rng), spec.dtype) if varied else values
+    return feed
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def varied_values(spec: Input, values: Array, rng: np.random.Generator) -> Any:
+    """Masks that mask something, floats that suit a logarithm, and whole numbers unlike their products."""
+    if is_mask(spec.name) and values.ndim and values.dtype.kind != "U":
+        return values * (np.arange(values.shape[-1]) < values.shape[-1] / 2)
+    if values.dtype.kind == "f":
+        return rng.uniform(0.05, 0.95, values.shape)
+    return rng.integers(1, 4, values.shape) if np.all(values == 1) and not spec.rows else values
+
+
+def random_values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
     dtype: Any = np.dtype(spec.dtype)
-    if "mask" in spec.name.lower() and dtype.kind != "U":
+    if is_mask(spec.name) and dtype.kind != "U":
         return np.ones(shape, dtype)
     if dtype.kind in "fc":
         return rng.standard_normal(shape, np.float32)

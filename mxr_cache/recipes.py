@@ -1,67 +1,71 @@
-"""The caching modes: the script's three, and those of the CPU provider and DirectML."""
+"""The with_* recipes for applications: each caching mode, in a subfolder that is named after what it is for."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable
+import re
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import onnxruntime as ort
 from onnxruntime import SessionOptions as Settings
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.model import check_model_file, parse_model
-from mxr_cache_example import Device, Options, open_session
+from mxr_cache.model import external_data_names
+from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, variables, variables_set
+from mxr_cache.provider.modes import Device, Recipe, library_name, open_dml_export, open_epcontext, open_optimized_model
+from mxr_cache.provider.setup import BUILT_IN, MIGRAPHX_EP, Traits
 
-OPTIMIZED_WEIGHTS = "optimized.data"
-
-
-def with_optimized_model(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
-    """The CPU provider's cache: save the optimized graph, and reopen it with the optimizer off."""
-    saved = os.path.join(folder, "optimized.onnx")
-    if os.path.exists(saved):
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return open_session(saved, settings, device, options)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    settings.optimized_model_filepath = saved
-    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", OPTIMIZED_WEIGHTS)
-    settings.log_severity_level = 3  # it would warn that the file suits this processor only
-    session = open_session(model, settings, device, options)
-    drop_folded_inputs(Path(saved), session)
-    return session
+Folder = str | os.PathLike[str]
 
 
-def drop_folded_inputs(saved: Path, session: Session) -> None:
-    """IR version 3 lists weights as inputs. onnxruntime saves those that it folded away as required inputs."""
-    if check_model_file(saved).startswith(b"\x08\x03"):  # the first field is the IR version
-        proto = parse_model(saved)
-        needed = {item.name for item in (*session.get_inputs(), *proto.graph.initializer)}
-        kept = [value for value in proto.graph.input if value.name in needed]
-        proto.graph.ClearField("input")
-        proto.graph.input.extend(kept)
-        saved.write_bytes(proto.SerializeToString())
+def subfolder(model: Folder, options: Options, folder: Folder) -> str:
+    """The provider's file names cover neither the weights nor the options, so the folder's name must."""
+    checksum, path = hashlib.sha256(), Path(model)
+    for file in [path, *(path.parent / name for name in external_data_names(path))]:
+        with open(file, "rb") as content:
+            checksum.update(hashlib.file_digest(content, "sha256").digest())
+    found = variables(re.compile(f"(?!{CACHE_DIR_VARIABLE}$)ORT_MIGRAPHX_"))
+    checksum.update(json.dumps([options, found], sort_keys=True).encode())
+    return os.path.join(folder, checksum.hexdigest()[:16])
 
 
-def with_dml_export(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
-    """DirectML writes its graph under the working directory. It is an export: nothing loads it back."""
-    settings.add_session_config_entry("ep.dml.enable_graph_serialization", "true")
-    return open_session(model, settings, device, options)
+def follow(
+    recipe: Recipe, model: Folder, settings: Settings, device: Device, options: Options, folder: Folder
+) -> Session:
+    leftovers = [str(traits.cache_variable) for traits in (MIGRAPHX_EP, BUILT_IN)]  # they would overrule the folder
+    with variables_set(dict.fromkeys(leftovers)):
+        return recipe(os.fspath(model), settings, device, options, subfolder(model, options, folder))
 
 
-class Mode(NamedTuple):
-    program: str  # the file that holds the compiled program
-    pinned: bool = False  # symbolic dimensions need a size before the session exists
-    context: bool = False  # a warm start opens a context model
-    embedded: bool = False  # which holds the program itself
-    export: bool = False  # there is no warm start
+def migraphx_traits(device: Device) -> Traits:
+    return BUILT_IN if isinstance(device, str) else MIGRAPHX_EP
 
 
-MODES = {
-    "cache_dir": Mode("*.mxr"),
-    "env_var": Mode("*.mxr"),
-    "epcontext": Mode("*model_ctx.onnx", pinned=True, context=True),
-    "epcontext_embedded": Mode("*model_ctx.onnx", pinned=True, context=True, embedded=True),
-    "optimized_model": Mode("*optimized.onnx"),
-    "dml_export": Mode("*Partition_*.bin", pinned=True, export=True),
-}
-DEFAULT_MODES = ("cache_dir", "env_var", "epcontext")
-Recipe = Callable[[Any, Settings, Device, Options, str], Session]  # such as with_cache_dir()
+def with_cache_dir(model: Folder, settings: Settings, device: Device, options: Options, folder: Folder) -> Session:
+    """The provider keeps one .mxr file for each input shape."""
+    return follow(migraphx_traits(device).recipes["cache_dir"], model, settings, device, options, folder)
+
+
+def with_env_var(model: Folder, settings: Settings, device: Device, options: Options, folder: Folder) -> Session:
+    """The same cache, through the provider's variable, which is then put back. The path must have no space."""
+    return follow(migraphx_traits(device).recipes["env_var"], model, settings, device, options, folder)
+
+
+def with_epcontext(
+    model: Folder, settings: Settings, device: Device, options: Options, folder: Folder, embed: bool = False
+) -> Session:
+    """Compile once into a context model, and then open that. Pin every dimension, and give each size a folder."""
+    recipe = partial(open_epcontext, embed=embed, amd=bool(re.search("amdgpu|migraphx", library_name(device))))
+    return follow(recipe, model, settings, device, options, folder)
+
+
+def with_optimized_model(
+    model: Folder, settings: Settings, device: Device, options: Options, folder: Folder
+) -> Session:
+    """The CPU provider's cache: the optimized graph, which suits only this processor."""
+    return follow(open_optimized_model, model, settings, device, options, folder)
+
+
+def with_dml_export(model: Folder, settings: Settings, device: Device, options: Options, folder: Folder) -> Session:
+    """DirectML writes its graph under the working directory, whatever `folder` says. Nothing loads it back."""
+    return open_dml_export(os.fspath(model), settings, device, options, os.fspath(folder))

@@ -1,7 +1,7 @@
-"""Speed and memory, as ratios from one run: `python tests/benchmark.py [ROUNDS]`.
+"""Speed and memory, as ratios from one run: `python tests/benchmark.py [ROUNDS [PART...]]`.
 
-The first part is on the CPU provider. The second is on the plugin that MXR_TEST_EP_LIBRARY names, or else the stand-in.
-Every sample is a new process, the contenders take turns, and each figure is a median. Files are in the page cache.
+The parts are cpu, plugin and background. The last two are on the plugin that MXR_TEST_EP_LIBRARY names, or else the
+stand-in. Every start is a new process, the contenders take turns, and each figure is a median.
 """
 
 import json
@@ -10,98 +10,31 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import onnxruntime as ort
 import psutil
-from support.harness import CPU, ROOT, SCRIPT, Backend, finish, spawn, standin
+from support.harness import CPU, ROOT, SUPPORT, Backend, finish, spawn, standin
 
 sys.path.insert(0, str(ROOT))
 from support import models
 from support.hub import fetch
 
 from mxr_cache.check.resnet import build_resnet50
-from mxr_cache.environment import processor
-
-START = """
-import sys, time, numpy as np, onnxruntime as ort
-model, settings = sys.argv[1], ort.SessionOptions()
-feed = {{"data": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}}
-{prepare}
-began = time.perf_counter()
-({create}).run(None, feed)
-print(time.perf_counter() - began)
-"""
-IMPORT = f"sys.path.insert(0, {str(ROOT)!r}); import mxr_cache as script"
-CREATE = "ort.InferenceSession(model, settings, providers=['CPUExecutionProvider'])"
-PLAIN = START.format(prepare="", create=CREATE)
-SAVE = START.format(
-    prepare="settings.optimized_model_filepath = sys.argv[2]\n"
-    "settings.add_session_config_entry('session.optimized_model_external_initializers_file_name', 'weights')",
-    create=CREATE,
-)
-LOAD = START.format(
-    prepare="settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL", create=CREATE
-)
-CACHED = START.format(prepare=IMPORT, create="script.cached_session(model, sys.argv[2], provider='cpu')")
-HIT = f"""
-import sys, time, tracemalloc, onnxruntime; {IMPORT}
-if sys.argv[3] == "heap": tracemalloc.start()
-began = time.perf_counter()
-script.cached_session(sys.argv[1], sys.argv[2], provider="cpu")
-print(tracemalloc.get_traced_memory()[1] or time.perf_counter() - began)
-"""
-PLUGIN = f"""
-import json, sys, time, timeit, numpy as np, psutil; {IMPORT}
-import mxr_cache_example as example
-from pathlib import Path
-model, cache, library, what = sys.argv[1:]
-def feed(length):
-    return {{name: np.ones((1, length), np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}}
-def pins(length):
-    return {{"batch_size": 1, "sequence_length": length}}
-def cached(**keywords):
-    return script.cached_session(model, cache, ep_library=library, **keywords)
-def plain(length):
-    return example.with_cache_dir(model, example.new_settings(pins(length)), *example.pick_gpu(Path(library)), cache)
-def megabytes():
-    return psutil.Process().memory_info().rss / 1e6
-began = time.perf_counter()
-if what in ("cached", "plain"):
-    (cached(dims=pins(16)) if what == "cached" else plain(16)).run(None, feed(16))
-    print(time.perf_counter() - began)
-if what == "turns":
-    lengths, session = (16, 32, 64), cached()
-    contenders = [dict.fromkeys(lengths, session), {{length: plain(length) for length in lengths}}]
-    def seconds(sessions):
-        return timeit.timeit(lambda: [sessions[length].run(None, feed(length)) for length in lengths], number=20)
-    print(np.median([[seconds(sessions) for sessions in contenders] for _ in range(12)][1:], axis=0).tolist())
-if what == "memory":
-    session = cached(max_bytes=10**9)
-    sizes = [session.run(None, feed(length)) and megabytes() for length in range(61, 1, -1)]
-    print([sizes[-1], sizes[3]])
-"""
+from mxr_cache.provider.environment import processor_name
 
 
-def run(*arguments, backend=CPU):
-    result = finish(spawn(backend, *arguments))
-    assert result.code == 0, result.err
-    return result.out
+def measure(*arguments, backend=CPU, empty=None):
+    """A function that makes one of measurements.py, after removing the folder `empty`."""
 
+    def call():
+        if empty:
+            shutil.rmtree(empty, ignore_errors=True)
+        result = finish(spawn(backend, SUPPORT / "measurements.py", *arguments))
+        assert result.code == 0, result.err
+        return json.loads(result.out)
 
-def reported(code, *arguments):
-    return lambda: json.loads(run("-c", code, *arguments))
-
-
-def wall(*commands):
-    def measure():
-        began = time.perf_counter()
-        for command in commands:
-            run(*command)
-        return time.perf_counter() - began
-
-    return measure
+    return call
 
 
 def medians(rounds, *contenders):
@@ -110,73 +43,77 @@ def medians(rounds, *contenders):
 
 
 def show(what, top, bottom, target, unit="s"):
-    print(f"{what:<58}{top / bottom:6.2f}x   {top:.3f} / {bottom:.3f} {unit:<3} target: {target}", flush=True)
+    print(f"{what:<66}{top / bottom:6.2f}x   {top:.4g} / {bottom:.4g} {unit:<3} target: {target}", flush=True)
 
 
-def parent_memory(model):
-    """The most resident memory, in MB, that the script's own process has while a child runs."""
-    process, most = spawn(CPU, SCRIPT, "--model", model, *CPU.flags), 0
-    parent = psutil.Process(process.pid)
-    while process.poll() is None:
-        most = max(most, parent.memory_info().rss if parent.children() else 0)
-        time.sleep(0.02)
-    assert finish(process).code == 0
-    return most / 1e6
-
-
-def on_the_cpu(folder, rounds):
-    print(f"{processor()}, {psutil.cpu_count()} cores, onnxruntime {ort.__version__}, {rounds} rounds")
-    build_resnet50(resnet := folder / "resnet.onnx")
-    run("-c", CACHED, resnet, cache := folder / "cache")
+def cpu(folder, resnet, rounds):
+    start = measure("start", "cached", resnet, cache := folder / "cache")
+    start()
     (saved,) = cache.glob("*/optimized.onnx")
     plain, unchecked, cached = medians(
-        5 * rounds, reported(PLAIN, resnet), reported(LOAD, saved), reported(CACHED, resnet, cache)
+        5 * rounds, measure("plain_start", resnet), measure("plain_start", saved, "yes"), start
     )
-    show("no cache / warm cached_session()", plain, cached, "at least 4")
-    show("warm cached_session() / unchecked load", cached, unchecked, "at most 1.25")
-
-    def bare():
-        (out := folder / "bare").mkdir()
-        seconds = wall(("-c", PLAIN, resnet), ("-c", SAVE, resnet, out / "m.onnx"), ("-c", LOAD, out / "m.onnx"))()
-        shutil.rmtree(out)
-        return seconds
-
-    show(
-        "a whole run / bare processes, same starts",
-        *medians(rounds, wall((SCRIPT, "--model", resnet, *CPU.flags)), bare),
-        "at most 1.6",
-    )
-    tiny = models.dense(folder / "tiny.onnx")
-    show("the parent's memory: ResNet-50 / a 2 kB model", parent_memory(resnet), parent_memory(tiny), "about 1", "MB")
-
+    show("ResNet-50 on the CPU: no cache / a warm start", plain, cached, "none")
+    show("ResNet-50 on the CPU: a warm start / an unchecked load", cached, unchecked, 1.25)
+    hits, misses = measure("among_entries", folder / "many", 1000, 100)()
+    show("A hit among 1,000 entries / among 100", *hits, 1.1)
+    show("A miss among 1,000 entries / among 100", *misses, 2)
     large, small = (models.tables(folder / str(count) / "m.onnx", count, 25_000, filled=True) for count in (10, 1))
-    for what, target, unit, scale in (("time", "at most 10", "s", 1), ("heap", "about 1", "MB", 1e6)):
-        figures = medians(rounds, *(reported(HIT, model, cache, what) for model in (large, small)))
-        show(f"{what} of a hit: 1 GB / 0.1 GB of external data", *(figure / scale for figure in figures), target, unit)
+    for what, target, unit in (("time", 10, "s"), ("heap", 1, "MB")):
+        figures = medians(rounds, *(measure("hit", what, model, cache) for model in (large, small)))
+        show(f"A hit's {what}: 1 GB / 0.1 GB of external data", *figures, target, unit)
+    figures = measure("opening_with_no_gpu", models.dense(folder / "tiny.onnx"))()
+    show("With no AMD GPU: opening a session after enable() / before", *figures, 1.05)
 
 
-def on_the_plugin(folder, rounds):
+def amd_backend(folder):
     real = os.environ.get("MXR_TEST_EP_LIBRARY")
-    amd = Backend("amd", Path(real).absolute()) if real else standin(folder / "plugin")
-    print(f"MiniLM on {real or 'the stand-in'}")
-    model = shutil.copy(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
+    print(f"On {real or 'the stand-in'}")
+    return Backend("amd", Path(real).absolute()) if real else standin(folder / "plugin")
 
-    def start(what, cold=False):
-        def measure():
-            if cold:
-                shutil.rmtree(folder / what, ignore_errors=True)
-            return json.loads(run("-c", PLUGIN, model, folder / what, amd.library, what, backend=amd))
 
-        return measure
+def plugin(folder, resnet, rounds):
+    amd = amd_backend(folder)
 
-    cold = medians(rounds // 3 + 1, start("cached", cold=True), start("plain", cold=True))
-    show("cold cached_session() / plain compile", *cold, "none")
-    show("warm cached_session() / unchecked load", *medians(rounds, start("cached"), start("plain")), "at most 1.25")
-    show("three stored sizes in turn / three pinned sessions", *start("turns")(), "at most 1.1")
-    show("memory after 60 shapes / after 4", *start("memory")(), "at most 1.2", "MB")
+    def start(how, cold):
+        return measure("start", how, resnet, folder / how, amd.library, backend=amd, empty=cold and folder / how)
+
+    def once(name, model):
+        return measure(name, model, folder / name, amd.library, backend=amd)()
+
+    cold = medians(rounds // 3 + 1, start("cached", cold=True), start("unchecked", cold=True))
+    warm = medians(2 * rounds, start("cached", cold=False), start("unchecked", cold=False))
+    show("ResNet-50: a warm start / an unchecked load", *warm, 1.1)
+    show("ResNet-50: what a cold start adds / 2.6 s and one load", cold[0] - cold[1], 2.6 + warm[1], 1)
+    show(
+        "conv with open dimensions: a run() / a plain session's",
+        *once("small_runs", models.conv(folder / "c.onnx")),
+        1.2,
+    )
+    minilm = shutil.copy(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
+    show("MiniLM: three sizes in turn / three pinned sessions", *once("sizes_in_turn", minilm), 1.05)
+    show(
+        "MiniLM: memory after 60 shapes / after the 4 that stay resident",
+        *once("memory_over_shapes", minilm),
+        1.15,
+        "MB",
+    )
+
+
+def background(folder, resnet, rounds):
+    amd, cache = amd_backend(folder).with_env(STANDIN_COMPILE_SECONDS=30), folder / "background"
+    at_once = measure("start", "at once", resnet, cache, amd.library, backend=amd, empty=cache)
+    first = medians(2 * rounds, at_once, measure("plain_start", resnet))
+    show("ResNet-50, empty cache, wait=False: the first answer / the CPU's", *first, 1.3)
+    during, after = measure("across_the_change", resnet, cache, amd.library, backend=amd, empty=cache)()
+    show("A run during the compile / a plain CPU run", *during, 1.3)
+    show("A run after the change / one of a warm cached_session()", *after, 1.02)
 
 
 if __name__ == "__main__":
+    rounds, parts = int(sys.argv[1]) if sys.argv[1:] else 7, sys.argv[2:] or ["cpu", "plugin", "background"]
+    print(f"{processor_name()}, {psutil.cpu_count()} cores, onnxruntime {ort.__version__}, {rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (on_the_cpu, on_the_plugin):
-            part(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 31)
+        build_resnet50(model := Path(scratch, "resnet.onnx"))
+        for part in parts:
+            globals()[part](Path(scratch), model, rounds)

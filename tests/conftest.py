@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import signal
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -11,43 +13,40 @@ import pytest
 from support import harness, models
 from support.server import serving
 
-from mxr_cache.discovery import plugin_at
-from mxr_cache.environment import CACHE_VARIABLE, PROGRAM_VARIABLE, variables
+from mxr_cache.provider.discovery import plugin_at
+from mxr_cache.provider.environment import CACHE_VARIABLE, PROGRAM_VARIABLE, variables
 
 REAL_AMD = os.environ.get("MXR_TEST_EP_LIBRARY") and Path(os.environ["MXR_TEST_EP_LIBRARY"]).absolute()
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would each process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():
     return f"onnxruntime {ort.__version__}; tests marked amd run on {REAL_AMD or 'the stand-in'}"
 
 
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run every test, and every case of the sampled ones")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
     for item in items:
         if {"amd", "each_amd"} & set(item.fixturenames):
             item.add_marker("amd")
-    yield  # -m and -k choose first
-    if not config.getoption("thorough"):
-        left_out = [item for item in items if item.get_closest_marker("thorough")] + spare_cases(items)
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
 
 
-def spare_cases(items):
-    """All but the last case of each sampled test. Where it runs on each back end, that one is AMD's."""
-    sampled = [item for item in items if item.get_closest_marker("sampled")]
-    last = {item.function: item for item in sampled}
-    return [item for item in sampled if item is not last[item.function]]
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """No variable outlives its test, in whatever order its fixtures are undone."""
+    with patch.dict(os.environ):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     """Each test has a working directory of its own, and none of the developer's MIGraphX settings."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MXR_CACHE_DIR", str(tmp_path / "default cache"))
     for name in variables(CACHE_VARIABLE) | variables(PROGRAM_VARIABLE):
         if name.startswith("ORT_"):
             monkeypatch.delenv(name)
@@ -74,6 +73,17 @@ def server(monkeypatch):
 def standin(tmp_path):
     """Always the stand-in: for faults, and for counting compiles."""
     return harness.standin(tmp_path / "plugin")
+
+
+@pytest.fixture
+def here(monkeypatch):
+    """Call it with a back end to have that in this process. Compiles then happen here too, unless `children`."""
+
+    def enter(backend, children=False):
+        harness.bring_here(backend, monkeypatch, children)
+        return backend.keywords
+
+    return enter
 
 
 @pytest.fixture

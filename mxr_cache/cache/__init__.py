@@ -1,1 +1,1 @@
-"""cached_session(): a cache that an application can ship on."""
+"""cached_session(): entries that never change, and the sessions that run on them."""

@@ -1,88 +1,109 @@
 """Choosing the library and the GPU for an application, with no more child processes than that needs."""
 
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from mxr_cache.cache.entries import Facts, entries, read_facts, read_manifest
-from mxr_cache.cache.fallback import open_cached
-from mxr_cache.cache.keys import model_part, provider_parts
-from mxr_cache.cache.loading import Opened
-from mxr_cache.cache.lookup import real_model
-from mxr_cache.cache.request import Request
-from mxr_cache.children import Failure, NoChild, outcome_of, unseen_children
-from mxr_cache.discovery import libraries_of, library_of
-from mxr_cache.environment import child_environment
+from mxr_cache.cache.entry import Entry, Route
+from mxr_cache.cache.key import plugin_checksums
 from mxr_cache.errors import KEYWORDS, UserError
-from mxr_cache.files import T, Watch
-from mxr_cache.gpus import list_all_gpus, list_gpus
-from mxr_cache.providers import AMDGPU_EP, MIGRAPHX_EP, Provider, Setup
-from mxr_cache.search import Search
-from mxr_cache.trial import TRIAL_SECONDS, trial_of
-from mxr_cache_example import Options
+from mxr_cache.process import Children, Failure, NoChild, T, call_here
+from mxr_cache.provider.discovery import libraries_of, library_of
+from mxr_cache.provider.environment import Options, child_environment
+from mxr_cache.provider.gpus import list_all_gpus, list_gpus
+from mxr_cache.provider.search import Search
+from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, DeviceRequest, Provider
+from mxr_cache.provider.trial import TRIAL_SECONDS, trial_of
 
-SetupMaker = Callable[[Provider], Setup]
 
-
-def apart(call: Callable[[], T], not_here: str | None) -> T:
-    """Make a call in a child, or failing that in this process, unless there is a reason why not."""
+def call_in_child_or_here(call: Callable[[], T], why_not_here: str | None) -> T:
+    """In a child, or failing that in this process, unless there is a reason why not."""
     try:
-        with unseen_children(child_environment(), TRIAL_SECONDS, KEYWORDS._replace(timeout="its limit of")) as children:
-            result = children.call_in_child(call, "")
+        result = Children(child_environment(), TRIAL_SECONDS, "its limit of").call_in_child(call, "")
     except NoChild:
-        result = Failure(f"{not_here}, and no child process can try it") if not_here else outcome_of(call)
+        result = Failure(f"{why_not_here}, and no child process can try it") if why_not_here else call_here(call)
     if isinstance(result, Failure):
         raise UserError(f"{result.text}.")
     return result
 
 
-def list_apart(plugin: Provider) -> list[Provider]:
+def list_in_child_or_here(plugin: Provider) -> list[Provider]:
     """A library of AMD's that this process has loaded stays loaded, and decides which GPUs it sees."""
     if plugin.traits.name != "amdgpu":
         return list_gpus(plugin)
-    return apart(partial(list_gpus, plugin), None if plugin.visible is None else "HIP has chosen its GPUs")
+    why_not_here = None if plugin.visible is None else "HIP has chosen its GPUs"
+    return call_in_child_or_here(partial(list_gpus, plugin), why_not_here)
 
 
-def prove_apart(options: Options, gpu: Provider) -> None:
-    if gpu.doubtful and gpu.traits.name == "amdgpu":
+def prove_in_child_or_here(options: Options, gpu: Provider) -> None:
+    if gpu.doubtful:
         is_risky = gpu.traits == AMDGPU_EP and gpu.adapter
-        apart(trial_of(gpu, options), "amdgpu-ep can abort the process on this adapter" if is_risky else None)
+        why_not_here = "amdgpu-ep can abort the process on this adapter" if is_risky else None
+        call_in_child_or_here(trial_of(gpu, options), why_not_here)
 
 
-def choose_provider(search: Search, options: Options, compiles: bool) -> Provider:
-    return search.choose(list_apart, partial(prove_apart, options) if compiles else lambda _: None)
+class GpuChoice:
+    """The search for a provider, which is made once however many sessions ask for it."""
+
+    def __init__(self, wanted: DeviceRequest, options: Options) -> None:
+        self.search, self.options = Search(wanted), options
+        self.outcome: Provider | UserError | None = None
+        self.locks: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a held lock
+
+    def provider(self) -> Provider:
+        """With a plugin, this takes a child process or more. Raises UserError."""
+        with self.locks.setdefault(os.getpid(), threading.Lock()):
+            try:
+                prove = partial(prove_in_child_or_here, self.options)
+                self.outcome = self.outcome or self.search.choose(list_in_child_or_here, prove)
+            except UserError as error:
+                self.outcome = error
+        if isinstance(self.outcome, UserError):
+            raise UserError(self.outcome)
+        return self.outcome
 
 
-def open_stored(request: Request, search: Search, setup_for: SetupMaker) -> tuple[Setup, Opened] | None:
-    """An entry shows which library and GPU worked, so a hit needs no trial. Only the newest package counts."""
+def route_to(gpu: Provider) -> Route | None:
+    if gpu.traits.name != "amdgpu" or not gpu.library:
+        return None
+    wanted = 0 if gpu.substitute else gpu.index
+    return Route(wanted, gpu.library.name, gpu.index, gpu.adapter, gpu.position, gpu.hip_device, gpu.visible)
+
+
+def remembered_gpu(search: Search, entries: Iterable[Entry]) -> Provider | None:
+    """An entry shows which library and GPU worked, so a hit needs no search. Only the newest package counts."""
     if not search.plugins or search.plugins[0].traits.name != "amdgpu":
         return None
-    stored = [(entry, manifest) for entry in entries(request.cache_dir) if (manifest := read_manifest(entry))]
-    watch, plugin = Watch(), search.plugins[0]
-    with suppress(Exception):  # whatever is wrong comes up again on the way to a compile
-        libraries = libraries_of(replace(plugin, library=library_of(plugin)), KEYWORDS) if stored else []
-        for library in libraries:
-            parts, version = provider_parts(library), model_part(real_model(request.model), watch)
-            ours = [e for e, m in stored if m.key.get("provider") in parts and m.key.get("model") == version]
-            with suppress(UserError):
-                for gpu in stored_gpus(library, search.wish.device, list(map(read_facts, ours))):
-                    with suppress(Exception):
-                        setup = setup_for(gpu)
-                        return setup, open_cached(request, setup, watch, may_build=False)
+    plugin, tried = search.plugins[0], set()
+    for manifest in (entry.manifest for entry in entries):
+        route, stored = manifest.route, manifest.key.setup
+        if not route or route.wanted != search.wanted.device or (route, str(stored["plugin"])) in tried:
+            continue
+        tried.add((route, str(stored["plugin"])))
+        with suppress(UserError, ImportError, OSError):  # whatever is wrong comes up again in the search
+            for library in libraries_of(replace(plugin, library=library_of(plugin), wheel=None), KEYWORDS):
+                is_same = library.library and library.library.name == route.library
+                if is_same and plugin_checksums(library) == stored["plugin"]:
+                    gpu = follow(route, library)
+                    if gpu and str(gpu.device) in stored["device"]:
+                        return gpu
     return None
 
 
-def stored_gpus(library: Provider, device: int, facts: list[Facts | None]) -> list[Provider]:
-    """Those that the entries may be for. Register no library in vain: with two of AMD's, device tensors fail."""
-    route = next((fact for fact in facts if fact and fact.wish == device), None)
-    if not route and None not in facts:
-        return []
-    if route and library.traits == MIGRAPHX_EP and (route.visible is not None or route.hip_device == 0):
-        listed = list_gpus(replace(library, visible=route.visible))  # HIP's first GPU is never dropped
-        same = [gpu for gpu in listed if gpu.adapter == route.adapter][:1]
-        return [replace(gpu, index=route.index, substitute=route.index != device) for gpu in same]
-    # A reboot can make the back end drop any other, and then only a new process could be shown it.
-    in_doubt = library.traits == MIGRAPHX_EP and (route or device)
-    gpus = list_all_gpus(library, list_apart) if in_doubt else list_gpus(library)
-    return gpus[device : device + 1] + [replace(gpu, substitute=True) for gpu in gpus[1:] if device == 0]
+def follow(route: Route, library: Provider) -> Provider | None:
+    """Register no library in vain: with two of AMD's in one process, device tensors fail."""
+    if library.traits == MIGRAPHX_EP and route.visible is None and route.hip_device:
+        # A reboot can make the back end drop any GPU but HIP's first.
+        gpus = list_all_gpus(library, list_in_child_or_here)
+    else:
+        gpus = list_gpus(replace(library, visible=route.visible))
+    for gpu in gpus:
+        is_same = gpu.adapter == route.adapter if gpu.gpu and gpu.gpu.adapter is not None else gpu.index == route.number
+        if is_same:
+            if gpu.traits == AMDGPU_EP and gpu.position not in (0, route.position):
+                prove_in_child_or_here({}, gpu)  # releases before 2610 serve only the GPU that they list first
+            return replace(gpu, index=route.number, substitute=route.number != route.wanted)
+    return None

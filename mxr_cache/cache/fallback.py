@@ -1,81 +1,77 @@
-"""Opening a model on a chosen provider: from the cache, or else through a scratch folder, or else without."""
+"""A runner with the CPU beside it, which answers whatever the GPU does not."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.advice import advise
-from mxr_cache.cache.building import build
-from mxr_cache.cache.loading import Opened, find
-from mxr_cache.cache.lookup import Lookup, real_model
-from mxr_cache.cache.request import Request
-from mxr_cache.cache.runner import Runner
-from mxr_cache.cache.session import PooledSession
-from mxr_cache.cache.shelves import Loader, NoShelf
-from mxr_cache.cache.source import Source
-from mxr_cache.errors import KEYWORDS, ModelChanged, NotCached, Uncacheable, UserError
-from mxr_cache.files import Watch
-from mxr_cache.model import Model, check_dims, read_source_model
-from mxr_cache.providers import CPU, Setup
-from mxr_cache.sessions import open_in, shapes_can_vary
+from mxr_cache.cache.lookup import Lookup
+from mxr_cache.cache.program import Program
+from mxr_cache.cache.runner import Run, Runner
+from mxr_cache.errors import ModelChanged, NotCached, one_line
+from mxr_cache.process import CALLERS_MISTAKES
+from mxr_cache.provider.setup import CPU
 
 
-def open_cached(request: Request, setup: Setup, watch: Watch | None = None, may_build: bool = True) -> Opened:
-    """Load or build the entry, and start again if the model changes meanwhile."""
-    for earlier in (watch, None, None):
-        watch = earlier or Watch()
+class FallbackRunner(Runner):
+    def __init__(self, lookup: Lookup, open_on_cpu: Callable[[], Session] | None = None) -> None:
+        super().__init__(lookup)
+        self.open_own = open_on_cpu
+        self.given_up = False  # on new programs. Those that are resident go on
+        self.answering: list[str] | None = None  # the providers of the last run
+
+    def open_on_cpu(self) -> Session:
+        return self.open_own() if self.open_own else super().open_on_cpu()
+
+    def start(self) -> None:
+        super().start()
+        self.keep_cpu_for_open_shapes()
+
+    def keep_cpu_for_open_shapes(self) -> None:
+        """By the time that a new shape comes, the model's file and the cache's copy may both be gone."""
+        if self.fixed_shapes is None:
+            self.on_cpu()
+
+    def providers(self) -> list[str]:
+        return self.answering or (super().providers() if self.latest or self.request.wait else [CPU.ep_name])
+
+    def answer(self, run: Run) -> Any:
+        if self.given_up and run.slot not in self.resident:
+            return self.answer_on_cpu(run)
         try:
-            # The CPU loads about as fast as we hash. MIGraphX must not guess: it could compile into the wrong entry.
-            if setup.traits == CPU and (opened := find(Lookup(request, setup, watch, guess=True))):
-                return opened
-            lookup = Lookup(request, setup, watch)
-            if opened := find(lookup):
-                return opened
-            if may_build and not request.only_if_cached:
-                return build(lookup)
-            raise NotCached(f"{request.model} is not cached: {lookup.why_missing()}.")
-        except Exception as error:
-            if not (watch.moved() or isinstance(error, ModelChanged)):
-                raise
-    raise Uncacheable("the model changed while it was being opened, three times over")
+            return super().answer(run)
+        except Exception as error:  # the provider's errors have no common base
+            return self.answer_after(error, run)
 
+    def answer_on_cpu(self, run: Run) -> Any:
+        session = self.latest = self.on_cpu()
+        result = run.call(session, run.feed)
+        self.note_provider(session)
+        return result
 
-def open_somehow(request: Request, setup: Setup) -> Opened:
-    try:
-        return open_cached(request, setup)
-    except UserError:
-        raise
-    except Exception as error:  # the provider's errors have no common base
-        why, is_the_folder = advise(error, words=KEYWORDS), isinstance(error, OSError)
-    model = read_source_model(real_model(request.model), setup.data_folder)
-    check_dims(model, request.dims, KEYWORDS)
-    if request.only_if_cached:
-        raise NotCached(f"{request.model} is not cached: {why}")
-    if is_the_folder and setup.traits != CPU:
-        request.log(logging.WARNING, f"Not cached: {why}")
+    def answer_with(self, program: Program, run: Run) -> Any:
+        result = super().answer_with(program, run)
+        self.note_provider(program.session)
+        return result
+
+    def answer_after(self, error: Exception, run: Run) -> Any:
+        """If the fault is the caller's, the CPU raises onnxruntime's own error for it."""
         try:
-            return Opened(open_cached(request.in_scratch(), setup).session, hit=False, why_uncached=why)
-        except UserError:
-            raise
-        except Exception as error:
-            why = advise(error, words=KEYWORDS)
-    untimed = ", and `timeout` is not enforced" if request.timeout else ""
-    here = f" It compiles in this process{untimed}." if setup.traits != CPU or untimed else ""
-    request.log(logging.WARNING, f"Not cached: {why}{here}")
-    return Opened(open_uncached(request, setup, model), hit=False, why_uncached=why)
+            result = self.answer_on_cpu(run)
+        except ModelChanged:
+            raise error from None
+        if not isinstance(error, (NotCached, *CALLERS_MISTAKES)):
+            self.resident.pop(run.slot, None)
+            self.give_up(error)
+        return result
 
+    def give_up(self, why: object) -> None:
+        if not self.given_up:
+            self.given_up = True
+            self.request.warn(f"The CPU answers in place of the GPU: {one_line(why)}")
 
-def open_uncached(request: Request, setup: Setup, model: Model) -> Session:
-    watch = Watch()
-    shelf = NoShelf(request, setup, Source(model.path, model.data, watch, setup.data_folder))
-    weights = Watch(*shelf.source.data.values())
-    try:
-        session = open_in(None, None, setup, model.path, request.dims)
-    except Exception as error:
-        why = advise(error, words=KEYWORDS)
-        raise UserError(f"{request.model} cannot be opened, even with no cache: {why}") from error
-    watch.require_same()
-    if setup.traits.cache_option and shapes_can_vary(session, setup.traits):
-        return PooledSession(Runner(shelf, shelf, Loader(session, weights)))
-    shelf.check(session, None)
-    return session
+    def note_provider(self, session: Session) -> None:
+        if (providers := session.get_providers()) != self.answering:
+            self.answering = providers
+            self.request.log(logging.INFO, f"running on {providers[0]}")

@@ -1,81 +1,178 @@
-"""What one try at opening a model is looking for."""
+"""Looking for the stored programs of one model and setup."""
 
-import os
-from collections.abc import Iterable
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from mxr_cache.cache.entries import FACTS, MANIFEST, Facts, Manifest, entries, owner_of, read_facts, read_manifest
-from mxr_cache.cache.keys import cache_keys, model_part
-from mxr_cache.cache.request import Request
-from mxr_cache.environment import processor
-from mxr_cache.errors import KEYWORDS, Uncacheable
-from mxr_cache.files import Watch, can_write, fingerprint
-from mxr_cache.model import Model, check_dims, check_model_file, read_source_model
-from mxr_cache.providers import CPU, DATA_FOLDER, Setup
+from mxr_cache.cache.build import VARIES
+from mxr_cache.cache.choosing import GpuChoice, remembered_gpu, route_to
+from mxr_cache.cache.entry import Damaged, Entry, Manifest, keep_as_private
+from mxr_cache.cache.key import FAILURE, PROGRAM, Key, describe_setup
+from mxr_cache.cache.migrate import old_entries, predecessors
+from mxr_cache.cache.padding import Padding
+from mxr_cache.cache.plugin_padding import PluginPadding, plugin_may_pad, plugin_padding
+from mxr_cache.cache.program import Program, Refused, load
+from mxr_cache.cache.request import HARMLESS_SETTINGS, Request
+from mxr_cache.cache.source import Source
+from mxr_cache.cache.store import WORK, Store, version_tag
+from mxr_cache.errors import Unsuitable, UserError, one_line
+from mxr_cache.files import absolute, is_link
+from mxr_cache.inputs import Shapes, describe_shapes
+from mxr_cache.lazy import cached_property
+from mxr_cache.model import Signature
+from mxr_cache.provider.environment import PRECOMPILE
+from mxr_cache.provider.sessions import require_utf8
+from mxr_cache.provider.setup import DATA_FOLDER, Provider, Setup
+from mxr_cache.temporary import TemporaryFolder, sweep
+
+FAILURE_SECONDS = 7 * 86400  # for which wait=False does not repeat a compile that has failed
 
 
 class Lookup:
-    """It holds only if the watched files hold still."""
+    def __init__(self, request: Request, choice: GpuChoice | None, provider: Provider | None = None) -> None:
+        """Either `choice` finds the provider, or it is given."""
+        for path in (request.model, request.cache_dir):
+            if isinstance(path, Path):
+                require_utf8(path)  # now, while the message can name the caller's path and not a copy's
+        sweep()
+        sweep(request.cache_dir / WORK)
+        self.request, self.choice, self.store = request, choice, Store(request.cache_dir)
+        data_folder = request.options.get(DATA_FOLDER)
+        self.source = Source(request.model, self.store, absolute(data_folder) if data_folder else None)
+        self.keep_entries_private()
+        self.provider = provider  # None until a search that takes child processes has been made
+        if choice:
+            self.provider = remembered_gpu(choice.search, self.store.of_model(self.source.checksum))
+            if not choice.search.plugins or isinstance(choice.outcome, Provider):
+                self.provider = choice.provider()
+        self.spare: tuple[Store, TemporaryFolder] | None = None  # where the cache cannot be written
+        self.why_uncached: str | None = None  # if even that will not do, or has been needed
+        self.compiles = 0
 
-    def __init__(self, request: Request, setup: Setup, watch: Watch, guess: bool = False) -> None:
-        """With `guess`, look for the version of the model that was used last, and hash the model during the load."""
-        self.request, self.setup, self.watch = request, setup, watch
-        self.model = real_model(request.model)
-        watch.add(self.model)
-        check_model_file(self.model)
-        if not setup.traits.safe:
-            raise Uncacheable(f"the provider {setup.traits.name} has no cache")
-        if bypass := setup.cache_bypass():
-            raise Uncacheable(f"the option {bypass} turns the cache off")
-        self.owner = f"mxr-{fingerprint(os.path.normcase(os.path.normpath(request.model)))[:8]}"
-        last = next(filter(None, map(read_manifest, entries(request.cache_dir, self.owner))), None) if guess else None
-        version = last.key.get("model", "") if last else model_part(self.model, watch)
-        self.keys = cache_keys(setup, version, request.dims, watch)
-        self.rejected: dict[Path, str] = {}  # entries for these keys that would not open, and why
+    def keep_entries_private(self) -> None:
+        """The model may have been made private since they were stored, and each holds its weights."""
+        source, store = self.source, self.store
+        names = [name.folder for name in store.names(f"-{version_tag(source.checksum, source.data)}-")]
+        names += [old.folder for old in old_entries(store) if old.content == (source.checksum, source.data)]
+        for folder in (store.folder / name for name in names):
+            if not is_link(folder):
+                keep_as_private(folder, source.files.values())
 
-    def candidates(self) -> list[Path]:
-        found = [e for key in self.keys for e in entries(self.request.cache_dir, f"mxr-*-{fingerprint(key)[:16]}")]
-        return sorted(found, key=lambda entry: not can_write(entry / MANIFEST))  # our own before another user's
+    def find_provider(self) -> Provider:
+        if not self.provider:
+            assert self.choice
+            self.provider = self.choice.provider()
+        return self.provider
 
-    def fits(self, manifest: Manifest) -> bool:
-        keys = self.keys[:1] if FACTS in manifest.files else self.keys  # the others are for earlier releases' entries
-        return manifest.key in keys and self.data_digests(manifest.data) == manifest.data
+    @property
+    def declared(self) -> Signature:
+        return (self.source.known and self.source.known.signature) or self.source.model.signature
 
-    def data_digests(self, names: Iterable[str]) -> dict[str, str]:
-        files = {name: self.model.parent / name for name in names}
-        if files and self.setup.data_folder:
-            raise Uncacheable(f"{DATA_FOLDER} is set; keep the weights beside the model")
-        return {name: self.watch.digest(file) for name, file in files.items() if os.path.isfile(file)}
+    @cached_property
+    def signature(self) -> Signature:
+        return self.declared.pinned(self.request.dims)
 
-    def read_model(self) -> Model:
-        model = read_source_model(self.model, self.setup.data_folder)
-        check_dims(model, self.request.dims, KEYWORDS)
-        if why := self.setup.mixes_branches(model):
-            raise Uncacheable(why)
-        return model
+    @cached_property
+    def padding(self) -> Padding:
+        """Padding would only slow down a provider that takes any shape."""
+        names = self.signature.dim_names if self.has_shapes else []
+        return Padding({name: sizes for name, sizes in self.request.pad.items() if name in names}, self.signature)
 
-    def why_missing(self) -> str:
-        """Against the last entry of this path, or failing that of this model, as in a cache from another PC."""
-        if self.rejected:
-            return next(iter(self.rejected.values()))
-        key = self.keys[0]
-        stored = [(entry, manifest) for entry in entries(self.request.cache_dir) if (manifest := read_manifest(entry))]
-        ours = [pair for pair in stored if owner_of(pair[0]) == self.owner]
-        for entry, manifest in ours or [pair for pair in stored if pair[1].key.get("model") == key["model"]]:
-            changed = [part for part, value in key.items() if value != manifest.key.get(part)]
-            changed = [self.machine_change(read_facts(entry)) if part == "device" else part for part in changed]
-            return f"changed: {', '.join(changed) or 'external data'}"
-        return "no entry for this model yet"
+    @property
+    def has_shapes(self) -> bool:
+        """Whether each set of input shapes has a program of its own."""
+        if self.provider:
+            return self.provider.traits.is_migraphx
+        return bool(self.choice and self.choice.search.plugins[0].traits.is_migraphx)
 
-    def machine_change(self, facts: Facts | None) -> str:
-        if not facts:
-            return "processor" if self.setup.traits == CPU else "device or processor"
-        if facts.processor == processor():
-            return "device"
-        gpu = "device, " if facts.gpu != self.setup.provider.device and self.setup.traits != CPU else ""
-        return f"{gpu}processor (it was {facts.processor})"
+    @cached_property
+    def setup(self) -> Setup:
+        """Only once find_provider() has been called."""
+        provider, request = self.provider, self.request
+        assert provider
+        if provider.fallback_reason:
+            request.warn(f"Running on the CPU: {provider.fallback_reason}")
+        for failure in provider.passed_over:
+            request.warn(f"Passed over {failure} Using {provider.library}")
+        if provider.substitute:
+            request.warn(f"Running on device {provider.index}, {provider.device}: device 0 failed")
+        for name in request.options.keys() & HARMLESS_SETTINGS:
+            request.warn(f"{name} is no provider option: move it from `options` to `settings`")
+        setup = request.setup(provider)
+        # Without this, AMD's branch add_migx_precompile runs an empty program where it finds none for fixed shapes.
+        if provider.traits.name == "amdgpu" and not plugin_may_pad(setup):
+            return replace(setup, variables=setup.variables | {PRECOMPILE: "1"})
+        return setup
 
+    @cached_property
+    def plugin_padding(self) -> PluginPadding | None:
+        return plugin_padding(self.setup)
 
-def real_model(path: Path) -> Path:
-    """A link to its folder may be flipped later. One to the file stays, since programs are named after it."""
-    return Path(os.path.realpath(path.parent), path.name)
+    @cached_property
+    def any_shapes(self) -> Key:
+        return Key(self.source.checksum, self.source.data, describe_setup(self.setup, self.request.dims))
+
+    def compiled_shapes(self, shapes: Shapes) -> Shapes:
+        """Those of the program that serves these inputs."""
+        padding = self.plugin_padding
+        return padding.apply(shapes, [arg.name for arg in self.signature.inputs]) if padding else shapes
+
+    def key(self, shapes: Shapes) -> Key:
+        compiled = self.compiled_shapes(shapes) if self.has_shapes else {}
+        return replace(self.any_shapes, shapes={name: list(shape) for name, shape in sorted(compiled.items())})
+
+    def manifest(self, key: Key) -> Manifest:
+        return Manifest(key, self.source.path, self.declared, route_to(self.setup.provider))
+
+    def entries(self, key: Key) -> Iterator[tuple[Store, Entry]]:
+        for store in [self.store, *(self.spare[:1] if self.spare else ())]:
+            for entry in store.find(key):
+                yield store, entry
+
+    def load_stored(self, shapes: Shapes) -> Program | None:
+        """From the first entry that is sound, and whose build has checked the padding that we need."""
+        padded_dims = self.padding.padded_dims(shapes).keys()
+        for store, entry in self.entries(self.key(shapes)):
+            if entry.manifest.fixes.cut_axes.keys() >= padded_dims and (program := self.load(store, entry)):
+                inputs = f", for the inputs {describe_shapes(shapes)}" if entry.manifest.key.shapes else ""
+                self.request.log(logging.INFO, f"hit: {entry.folder}{inputs}")
+                return program
+        return None
+
+    def load(self, store: Store, entry: Entry) -> Program | None:
+        if entry.manifest.data_shaped and not self.request.wait:
+            raise Unsuitable(VARIES)
+        try:
+            program = load(self.request, self.setup, self.source, store, entry)
+        except Damaged as error:
+            store.reject(entry.folder, f"it is damaged: {error}")
+        except Refused:
+            store.reject(entry.folder, "MIGraphX refused its program, as it does after an update")
+        except UserError:
+            raise
+        except Exception as error:  # the fault may be the GPU's, so the entry stays until another has been built
+            store.reject(entry.folder, f"it will not load: {one_line(error)}", remove=False)
+        else:
+            entry.mark_used()
+            return program
+        return None
+
+    def has_any_program(self) -> bool:
+        stored = (entry.manifest.key for entry in self.store.of_model(self.source.checksum))
+        if any(key.kind == PROGRAM and replace(key, shapes={}) == self.any_shapes for key in stored):
+            return True
+        return any(old.has_programs() for old in predecessors(self.store, self.any_shapes, self.setup))
+
+    @property
+    def failure_key(self) -> Key:
+        return replace(self.any_shapes, kind=FAILURE)
+
+    def failures(self) -> Iterator[Entry]:
+        """Whether a compile fails can depend on `pad` too."""
+        return (entry for entry in self.store.find(self.failure_key) if entry.manifest.pad == self.padding.sizes)
+
+    def recent_failure(self) -> str | None:
+        manifests = (entry.manifest for entry in self.failures())
+        return next((m.failure for m in manifests if 0 <= time.time() - m.stored_at < FAILURE_SECONDS), None)

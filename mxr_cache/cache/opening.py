@@ -1,50 +1,26 @@
-"""The way in."""
+"""Public entry point: cached_session()."""
 
-import logging
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.cache.choosing import choose_provider, open_stored
-from mxr_cache.cache.fallback import open_somehow
-from mxr_cache.cache.request import (
-    HARMLESS_SETTINGS,
-    Request,
-    count_argument,
-    mapping_argument,
-    path_argument,
-    seconds_argument,
-    settings_argument,
-    word_argument,
-)
-from mxr_cache.errors import KEYWORDS, public_errors
-from mxr_cache.providers import LEVELS, PROVIDERS, Provider, Setup, Wish, make_setup
-from mxr_cache.search import Search
-from mxr_cache.sessions import placement
+from mxr_cache.advice import advise
+from mxr_cache.cache.background import BackgroundRunner
+from mxr_cache.cache.choosing import GpuChoice
+from mxr_cache.cache.fallback import FallbackRunner
+from mxr_cache.cache.lookup import Lookup
+from mxr_cache.cache.request import Request, check_request
+from mxr_cache.cache.runner import Runner
+from mxr_cache.cache.session import CachedSession
+from mxr_cache.errors import KEYWORDS, ModelChanged, UserError, as_public
+from mxr_cache.model import Signature, check_dims
+from mxr_cache.provider.setup import Provider
 
 
-def report_surprises(request: Request, setup: Setup, session: Session) -> None:
-    """Warn of all that runs elsewhere, or otherwise, than the caller would think."""
-    provider, placed = setup.provider, placement(session, setup.traits)
-    for failure in provider.passed_over:
-        request.log(logging.WARNING, f"Passed over {failure} Using {provider.library}")
-    if provider.substitute:
-        request.log(logging.WARNING, f"Running on device {provider.index}, {provider.device}: device 0 failed")
-    for name in setup.options.keys() & HARMLESS_SETTINGS:
-        request.log(logging.WARNING, f"{name} is no provider option: move it from `options` to `settings`")
-    if placed.all_on_cpu:
-        cure = "Some need every dimension given in `dims`"
-        request.log(logging.WARNING, f"Running on the CPU: the provider took no node. {cure}. {placed}")
-    elif placed.on_cpu:
-        request.log(logging.WARNING, f"Running partly on the CPU: {placed}")
-
-
-@public_errors()
 def cached_session(
-    model: str | os.PathLike[str],
-    cache_dir: str | os.PathLike[str],
+    model: str | os.PathLike[str] | bytes,
+    cache_dir: str | os.PathLike[str] | None = None,
     *,
     provider: str = "auto",
     ep_library: str | os.PathLike[str] | None = None,
@@ -57,43 +33,69 @@ def cached_session(
     only_if_cached: bool = False,
     timeout: float | None = None,
     resident: int | None = None,
+    wait: bool = True,
+    pad: Mapping[str, Iterable[int]] | None = None,
 ) -> Session:
-    """Open `model`, compiling it only if `cache_dir` has no intact program for exactly this model and setup.
+    """Open `model`, a path or bytes, and compile it only if the cache has no sound program for this model and setup.
 
-    `settings` holds attributes of SessionOptions that cannot shape the program, such as threads. `max_bytes` bounds
-    all our entries in the folder. `only_if_cached` raises NotCached rather than compile, here or from run().
-    `timeout` is the seconds that one compile may take. `resident` is how many input shapes stay loaded. The other
-    keywords mean what the flags mean; a dimension that is not in `dims` stays open.
+    `cache_dir` defaults to MXR_CACHE_DIR, or else to a folder in the user's cache. `settings` holds attributes of
+    SessionOptions that cannot shape the program, such as threads. `max_bytes` bounds all our entries in the folder.
+    `only_if_cached` raises NotCached rather than compile. `timeout` is the seconds that one compile may take.
+    `resident` is how many input shapes stay loaded. With wait=False the CPU answers until the GPU is ready. `pad` has
+    the sizes to pad each named dimension to. The other keywords mean what the checker's flags mean; a dimension that
+    is not in `dims` stays open.
 
-    If the cache cannot be used, the session is an uncached one. The logger "mxr_cache_example" reports hits and
-    misses as INFO, and an uncached session or a move to the CPU as WARNING. Raises UserError for a bad model or
-    argument, for an installed plugin that cannot work, and for a compile that crashes, fails or answers wrongly.
-    With open dimensions the compiles, and so those errors, come in run().
+    The logger "mxr_cache_example" reports hits and misses as INFO, and an uncached session or a move to the CPU as
+    WARNING. Raises UserError for a bad model or argument, for an installed plugin that cannot work, and for a compile
+    that crashes, fails or answers wrongly. With open dimensions the compiles, and so those errors, come in run().
     """
-    request = Request(
-        path_argument("model", model),
-        path_argument("cache_dir", cache_dir),
-        {name: count_argument(f"dims[{name!r}]", size) for name, size in mapping_argument("dims", dims).items()},
-        None if max_bytes is None else count_argument("max_bytes", max_bytes),
-        bool(only_if_cached),
-        None if timeout is None else seconds_argument("timeout", timeout),
-        None if resident is None else count_argument("resident", resident, least=1),
-    )
-    library = None if ep_library is None else path_argument("ep_library", ep_library)
-    wish = Wish(word_argument("provider", provider, PROVIDERS), library, count_argument("device", device), KEYWORDS)
-    given = {key: str(value) for key, value in mapping_argument("options", options).items()}
-    level, attributes = word_argument("optimization", optimization, LEVELS), settings_argument(settings)
+    request = check_request(**locals())
+    try:
+        return as_session(open_runner(request, GpuChoice(request.wanted, request.options)))
+    except UserError as error:
+        raise as_public(error) from None
 
-    def setup_for(chosen: Provider) -> Setup:
-        return replace(make_setup(chosen, given, level), settings=attributes)
 
-    search = Search(wish)
-    found = open_stored(request, search, setup_for)
-    if not found:
-        setup = setup_for(choose_provider(search, given, compiles=not only_if_cached))
-        if setup.provider.fallback_reason:
-            request.log(logging.WARNING, f"Running on the CPU: {setup.provider.fallback_reason}")
-        found = setup, open_somehow(request, setup)
-    setup, opened = found
-    report_surprises(request, setup, opened.session)
-    return opened.session
+def open_runner(request: Request, choice: GpuChoice | None, provider: Provider | None = None) -> Runner:
+    """If the model changes while it is opened, start again."""
+
+    def attempt() -> Runner:
+        lookup = Lookup(request, choice, provider)
+        if request.dims:
+            check_dims(lookup.declared.dim_names, request.dims, KEYWORDS.dim)
+        runner = make_runner(lookup)
+        check_dims(lookup.signature.dim_names, request.pad, "`pad`")
+        runner.start()
+        lookup.source.watch.require_unchanged()
+        return runner
+
+    for _ in range(2):
+        try:
+            return attempt()
+        except ModelChanged:
+            continue
+    return attempt()
+
+
+def make_runner(lookup: Lookup, open_on_cpu: Callable[[], Session] | None = None) -> Runner:
+    """With `open_on_cpu`, the session that it opens answers whatever the cache refuses."""
+    if lookup.request.wait:
+        return FallbackRunner(lookup, open_on_cpu) if open_on_cpu else Runner(lookup)
+    runner = BackgroundRunner(lookup, open_on_cpu)
+    if not (lookup.source.known or lookup.request.dims):  # the CPU is needed anyway, and importing onnx is slow
+        try:
+            lookup.signature = Signature.of(runner.on_cpu())
+        except UserError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no common base
+            lookup.source.model  # noqa: B018 (parsing names what is wrong with a model)
+            why = advise(error, "Use wait=True.", KEYWORDS)
+            raise UserError(f"With wait=False the CPU answers first, and it cannot open the model: {why}") from error
+    return runner
+
+
+def as_session(runner: Runner) -> Session:
+    """A provider that takes any shape, and never compiles unasked, needs nothing of ours around its session."""
+    if runner.request.wait and not runner.lookup.has_shapes:
+        return runner.resident[()].session
+    return CachedSession(runner)

@@ -1,217 +1,192 @@
-"""Getting each run of a session with open dimensions to a session that has its program."""
+"""Which session answers a run: a few stay resident, each with the program for one set of input shapes."""
 
-import logging
+import itertools
+import math
 import os
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from mxr_cache.advice import advise
-from mxr_cache.cache.padding import Shapes, padding_of
-from mxr_cache.cache.pool import Pool, Seat
-from mxr_cache.cache.samples import Feed, Inputs, declared_inputs
-from mxr_cache.cache.shapes import Lease, shape_name
-from mxr_cache.cache.shelves import Loader, NoShelf, Shelf
-from mxr_cache.children import NoChild
-from mxr_cache.environment import process_lock
-from mxr_cache.errors import (
-    KEYWORDS,
-    ModelChanged,
-    NotCached,
-    Symptom,
-    Uncacheable,
-    UserError,
-    WrongAnswers,
-    public_errors,
-    symptoms,
-)
-from mxr_cache.files import T
-from mxr_cache.sessions import placement
+from mxr_cache.cache.evict import total_bytes
+from mxr_cache.cache.inputs import Inputs, require_fit, shapes_of
+from mxr_cache.cache.lookup import Lookup
+from mxr_cache.cache.obtain import not_cached, obtain_program
+from mxr_cache.cache.padding import cut_back
+from mxr_cache.cache.program import Call, Program, Refused
+from mxr_cache.cache.verify import NeedsInputs
+from mxr_cache.inputs import Shapes
+from mxr_cache.lazy import cached_property
+from mxr_cache.model import Signature
+from mxr_cache.process import T
+from mxr_cache.provider.reference import Feed
+from mxr_cache.provider.sessions import open_in, placement
+from mxr_cache.provider.setup import CPU, Provider
 
-Call = Callable[[Session], T]
+RESIDENT, RESIDENT_BYTES = 4, 10**9  # the default: up to so many programs, while they are no larger together
+MANY_SHAPES = 8
+Slot = tuple[tuple[str, tuple[int, ...]], ...]  # a program's shapes, in a form that a dict can have as its key
+
+
+class Run(NamedTuple):
+    call: Call[Any]
+    feed: Feed  # as the caller gave it
+    padded: Feed
+    lengths: dict[str, int]  # of the padded dimensions, before
+    outputs: Sequence[str] | None
+    slot: Slot
 
 
 class Runner:
-    def __init__(self, shelf: Shelf | NoShelf, last_resort: NoShelf, loader: Loader) -> None:
-        self.shelf, self.last_resort = shelf, last_resort
-        self.request, self.setup, self.source = last_resort.request, last_resort.setup, last_resort.source
-        self.scratch: Shelf | None = None  # for what the entry cannot take
-        self.pool = Pool(self.request.resident, Seat(None, loader, shelf))
-        self.newest = loader.session  # it answers questions about the model
-        self.input_names = [spec.name for spec in loader.session.get_inputs()]
-        whole_graph = not placement(loader.session, self.setup.traits).on_cpu
-        self.padding = padding_of(self.setup) if whole_graph else None
-        self.foreseeable = whole_graph and not self.padding  # a loaded shape never needs another program
-        self.process, self.warnings = os.getpid(), set[str]()
-        self.running: list[None] = []  # an item for each run that is under way
+    """It waits for each compile."""
 
-    def run(self, shapes: Shapes | None, feed: Callable[[], Feed], call: Call[T]) -> T:
-        """Make the call on a session that suits these shapes. None means that they are hidden from us."""
-        if self.process != os.getpid():
-            self.after_fork()
-        self.running.append(None)
-        try:
-            if shapes is None:
-                return self.run_blind(call)
-            padded = self.padding.apply(shapes, self.input_names) if self.padding else shapes
-            key = frozenset(padded.items())
-            if seat := self.pool.claim(key):
-                with suppress(Retry), self.seated(seat):
-                    return self.run_loaded(seat, call)
-            return self.run_unloaded(key, shape_name(padded), Inputs(shapes, feed()), call)
-        except (ModelChanged, WrongAnswers):
-            with public_errors():
-                raise
-        finally:
-            self.running.pop()
+    def __init__(self, lookup: Lookup) -> None:
+        self.lookup, self.request = lookup, lookup.request
+        self.resident: dict[Slot, Program] = {}
+        self.uses: Counter[Slot] = Counter()
+        self.clock = itertools.count(1)
+        self.opening: dict[tuple[int, Slot], threading.Lock] = {}  # by process, since a fork may inherit a held lock
+        self.latest: Session | None = None  # it answered the last run, or will answer the first
+        self.cpu: Session | None = None  # only where it is needed
+        self.loaded_signature: Signature | None = None
+        self.warned = False
 
-    def after_fork(self) -> None:
-        if self.running:  # its thread is gone, and its locks are held for ever
-            raise UserError("This process was forked during a run. Open the model anew here, or start it by spawn.")
-        self.process = os.getpid()
+    @cached_property
+    def fixed_shapes(self) -> Shapes | None:
+        """If one program serves every run. onnxruntime shows a scalar and an unknown rank alike."""
+        inputs = [arg for arg in self.lookup.signature.inputs if not arg.type.startswith("optional")]
+        if self.lookup.has_shapes and not all(a.shape and all(isinstance(d, int) for d in a.shape) for a in inputs):
+            return None
+        # An open dimension is checked at 2, since at 1 a sum is like its term.
+        return {arg.name: tuple(dim if isinstance(dim, int) else 2 for dim in arg.shape) for arg in inputs}
 
-    @contextmanager
-    def seated(self, seat: Seat) -> Iterator[None]:
-        """After any failure the plugin may hold one shape's program under another's name, so that session goes."""
-        try:
-            yield
-        except BaseException:
-            self.pool.drop(seat)
-            raise
-        self.pool.release(seat)
+    @property
+    def limit(self) -> int:
+        """How many programs stay resident."""
+        size = max((program.size for program in list(self.resident.values())), default=self.lookup.source.size)
+        padded = math.prod(map(len, self.lookup.padding.sizes.values()))
+        return self.request.resident or max(min(RESIDENT, RESIDENT_BYTES // max(size, 1)), padded)
 
-    def run_loaded(self, seat: Seat, call: Call[T]) -> T:
-        assert seat.loader
-        if self.foreseeable:
-            return call(seat.loader.session)
-        try:
-            result = call(seat.loader.session)
-        except Exception as error:
-            if Symptom.MIGRAPHX_FAILED in symptoms(error):  # it may have compiled, and failed to save
-                raise Retry from error
-            raise
-        try:
-            self.settle(seat)
-        except ModelChanged as error:
-            raise Retry from error
-        return result
+    def open_on_cpu(self) -> Session:
+        options = {key: value for key, value in self.request.options.items() if key.startswith("session.")}
+        setup = replace(self.request, options=options).setup(Provider(CPU))
+        return self.lookup.source.use(lambda file: open_in(None, None, setup, file, self.request.dims))
 
-    def settle(self, seat: Seat) -> None:
-        """After a run that may have compiled, or read the external data."""
-        assert seat.loader
-        weights, shelf = seat.loader.weights, seat.shelf
-        if isinstance(shelf, Shelf) and not self.foreseeable and (strays := shelf.take_in_strays(weights)):
-            self.warn_in_process("The data decides a partition's shape")
-            seat.hold(strays)
-            shelf.prune()
-        weights.require_still()
+    def on_cpu(self) -> Session:
+        session = self.cpu = self.cpu or self.open_on_cpu()
+        return session
 
-    def shelves(self, shape: str) -> Iterator[Shelf]:
-        if isinstance(self.shelf, NoShelf):
-            return
-        if not (self.scratch and shape in self.scratch.store.catalog.record.shapes):
-            yield self.shelf
-        with suppress(OSError), process_lock():
-            self.scratch = self.scratch or Shelf.in_scratch(self.request, self.setup, self.source).suit(self.newest)
-        if self.scratch:
-            yield self.scratch
+    def providers(self) -> list[str]:
+        return self.latest.get_providers() if self.latest else [self.lookup.setup.traits.ep_name, CPU.ep_name]
 
-    def run_unloaded(self, key: Hashable, shape: str, inputs: Inputs, call: Call[T]) -> T:
-        for shelf in self.shelves(shape):
-            try:
-                return self.run_from(shelf, key, shape, inputs, call)
-            except (OSError, Uncacheable) as error:
-                if self.request.only_if_cached:
-                    raise NotCached(f"The cache cannot serve {self.request.model}: {advise(error)}") from error
-                if shelf is self.shelf:
-                    self.warn(f"Not cached: {advise(error, words=KEYWORDS)}")
-                else:
-                    self.warn_in_process("No folder can take a program")
-        with self.loaded(self.last_resort, key, Lease()) as (seat, session):
-            try:
-                result = call(session)
-            except Exception as error:
-                if Symptom.MIGRAPHX_FAILED in symptoms(error):
-                    raise UserError(f"{self.request.model} cannot run {shape}: {advise(error)}") from error
-                raise
-            self.settle(seat)
-            self.last_resort.check(session, inputs)
-            return result
+    def start(self) -> None:
+        """What is done when the session is opened."""
+        lookup, shapes = self.lookup, self.fixed_shapes
+        lookup.find_provider()
+        if shapes is not None and (program := lookup.load_stored(shapes)):
+            return self.admit((), program)
+        # Where values decide shapes, the entry should hold the programs for the caller's values.
+        if shapes is not None and not (lookup.has_shapes and lookup.source.model.data_shaped):
+            with suppress(NeedsInputs):
+                return self.admit((), obtain_program(lookup, Inputs(shapes, {})))
+        self.require_any_program()
+        self.keep_copy_of_model()
 
-    def run_from(self, shelf: Shelf, key: Hashable, shape: str, inputs: Inputs, call: Call[T]) -> T:
-        stored = shelf.store.added
-        try:
-            lease = shelf.provide(shape, inputs)
-        except (ModelChanged, NoChild) as why:
-            if not shelf.is_checked(shape):
-                raise
-            self.warn_in_process("The model has changed on disk" if isinstance(why, ModelChanged) else str(why))
-            return self.run_here(shelf, key, shape, call)
-        with self.loaded(shelf, key, lease) as (seat, session):
-            try:
-                result = call(session)
-            except Exception as error:
-                if Symptom.MIGRAPHX_FAILED in symptoms(error) and not (self.foreseeable and shelf.has(shape)):
-                    raise OSError(str(error)) from error  # its program has gone, and it could not save another
-                raise
-            shelf.store.confirm(lease)
-            self.settle(seat)
-        if shelf.store.added != stored:
-            shelf.prune()
-        return result
+    def require_any_program(self) -> None:
+        if self.request.only_if_cached and not self.lookup.has_any_program():
+            why = self.lookup.store.explain_miss(self.lookup.any_shapes, self.lookup.source.path)
+            raise not_cached(self.request, f"no program is stored for any input shape ({why})")
 
-    def run_blind(self, call: Call[T]) -> T:
-        inputs = declared_inputs(self.newest)
-        if isinstance(self.shelf, NoShelf):
-            return self.run_unloaded(object(), "these inputs", inputs, call)
-        self.warn_in_process("A binding that is not from io_binding() hides its shapes")
-        try:
-            if not self.shelf.is_checked(shape := shape_name(inputs.shapes)):
-                self.shelf.provide(shape, inputs).release()
-            return self.run_here(self.shelf, object(), None, call)
-        except OSError as error:
-            raise UserError(f"The cache cannot serve these inputs: {advise(error)} Mend it, or use run().") from error
+    def keep_copy_of_model(self) -> None:
+        """A copy must not push a program out of the cache."""
+        source, bound = self.lookup.source, self.request.max_bytes
+        source.keep_copy(may_add=bound is None or total_bytes(self.lookup.store) + source.size <= bound)
 
-    def run_here(self, shelf: Shelf, key: Hashable, shape: str | None, call: Call[T]) -> T:
-        with self.loaded(shelf, key, Lease(), reuse=True) as (seat, session), shelf.compiling_here(shape):
-            result = call(session)
-            assert seat.loader
-            seat.loader.weights.require_still()
-            return result
+    def run(self, call: Call[T], feed: Feed, outputs: Sequence[str] | None = None) -> T:
+        """With `outputs`, the call returns the arrays of these names, or of all if it is empty; so it can be padded."""
+        padding = self.lookup.padding
+        padded, lengths = padding.apply(feed) if padding.sizes and outputs is not None else (feed, {})
+        answer: T = self.answer(Run(call, feed, padded, lengths, outputs, self.slot_of(shapes_of(padded))))
+        return answer
 
-    @contextmanager
-    def loaded(
-        self, shelf: Shelf | NoShelf, key: Hashable, lease: Lease, reuse: bool = False
-    ) -> Iterator[tuple[Seat, Session]]:
-        """A seat whose session is of this shelf. Once the model is gone from disk, only the live sessions have it."""
-        try:
-            seat = self.pool.assign(key, lease.size or self.source.size, reuse or not shelf.can_open())
-        except BaseException:
-            lease.release()
-            raise
-        with self.seated(seat):
-            seat.hold(lease)
-            if not seat.loader or seat.shelf is not shelf or seat.loader.weights.moved():
-                seat.loader = None  # before the next one takes its memory
-                seat.loader, seat.shelf = self.open(shelf), shelf
-                self.newest = seat.loader.session
-            yield seat, seat.loader.session
+    def slot_of(self, shapes: Shapes) -> Slot:
+        """A further input, such as one that overrides an initializer, needs a program that was checked with it."""
+        fixed = self.fixed_shapes
+        if fixed is not None and (shapes.keys() <= fixed.keys() or not self.lookup.has_shapes):
+            return ()
+        return tuple(sorted((self.lookup.compiled_shapes(shapes) if self.lookup.provider else shapes).items()))
 
-    def open(self, shelf: Shelf | NoShelf) -> Loader:
+    def answer(self, run: Run) -> Any:
         for _ in range(2):
-            with suppress(ModelChanged):  # it may only have been touched
-                return shelf.open()
-        return shelf.open()
+            try:
+                return self.answer_with(self.resident.get(run.slot) or self.open_program(run), run)
+            except Refused:  # its entry is gone, so the next turn builds another
+                continue
+        return self.answer_with(self.open_program(run), run)
 
-    def warn_in_process(self, why: str) -> None:
-        self.warn(f"{why}, so a new shape compiles in this process, unchecked: a crash ends it, and nothing times out")
+    def answer_with(self, program: Program, run: Run) -> Any:
+        program.last_use, self.latest = next(self.clock), program.session
+        try:
+            result = program.run(run.call, run.padded)
+        except BaseException:
+            if program.spoiled and self.resident.get(run.slot) is program:
+                self.resident.pop(run.slot, None)
+            raise
+        if run.outputs is None or not (run.lengths or program.fixes.scalars):
+            return result
+        names = run.outputs or [arg.name for arg in self.lookup.signature.outputs]
+        arrays = zip(names, cut_back(names, result, run.lengths, program.fixes.cut_axes), strict=True)
+        return [array.reshape(()) if name in program.fixes.scalars else array for name, array in arrays]
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.add(text)
-            self.request.log(logging.WARNING, text)
+    def open_program(self, run: Run) -> Program:
+        with self.opening.setdefault((os.getpid(), run.slot), threading.Lock()):
+            if not (program := self.resident.get(run.slot)):
+                self.require_known_names(run.padded)
+                require_fit(self.lookup.signature, run.padded)
+                self.count_use(run.slot)
+                program = obtain_program(self.lookup, Inputs.copy_of(run.padded))
+                self.admit(run.slot, program)
+            return program
 
+    def require_known_names(self, feed: Feed) -> None:
+        """The signature leaves out the initializers that a caller may override, so the model is asked too."""
+        for name in feed.keys() - {arg.name for arg in self.lookup.signature.inputs}:
+            if all(spec.name != name for spec in self.lookup.source.model.inputs):
+                raise InvalidArgument(f"Invalid input name: {name}")
 
-class Retry(Exception):
-    """A loaded session has failed in a way that a new one need not."""
+    def count_use(self, slot: Slot) -> None:
+        self.uses[slot] += 1
+        if len(self.uses) > max(MANY_SHAPES, self.request.resident or 0) and not self.warned:
+            self.warned = True
+            cure = "Each needs a program of its own: let `pad` bring them to a few sizes"
+            self.request.warn(f"The inputs have come in {len(self.uses)} shapes already. {cure}")
+
+    def admit(self, slot: Slot, program: Program) -> None:
+        if not self.loaded_signature:
+            self.loaded_signature = Signature.of(program.session)
+            self.report_nodes_on_cpu(program.session)
+        program.last_use, self.latest = next(self.clock), program.session
+        self.resident[slot] = program
+        others = sorted((pair for pair in list(self.resident.items()) if pair[0] != slot), key=self.worth, reverse=True)
+        for other, _ in others[self.limit - 1 :]:
+            self.resident.pop(other, None)
+
+    def worth(self, resident: tuple[Slot, Program]) -> int:
+        """The least worthy program makes way for a new one."""
+        return resident[1].last_use
+
+    def report_nodes_on_cpu(self, session: Session) -> None:
+        placed = placement(session, self.lookup.setup.traits)
+        if placed.all_on_cpu:
+            cure = "Some need every dimension given in `dims`"
+            self.request.warn(f"Running on the CPU: the provider took no node. {cure}. {placed}")
+        elif placed.on_cpu:
+            self.request.warn(f"Running partly on the CPU: {placed}")
+
+    def wait(self, timeout: float | None) -> bool:
+        return True

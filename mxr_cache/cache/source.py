@@ -1,70 +1,132 @@
-"""The model as it was when it was opened, for the sessions and compiles that come later."""
+"""The model as it was when the session was opened, for the loads and compiles that come later."""
 
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from mxr_cache.errors import ModelChanged
-from mxr_cache.files import Checksums, Watch, remove_empty_folders
-from mxr_cache.model import Model
+import xxhash
 
-COPIES = "source"  # the folder in an entry
+from mxr_cache.cache.entry import COPIES, Manifest
+from mxr_cache.cache.key import MODEL_COPY, PROGRAM, Key
+from mxr_cache.cache.store import Store, has_room
+from mxr_cache.errors import ModelChanged
+from mxr_cache.files import Watch, copy_files, fingerprint, stamp
+from mxr_cache.lazy import cached_property
+from mxr_cache.model import (
+    LOCATION,
+    Model,
+    ModelFile,
+    check_model_file,
+    external_data_names,
+    read_source_model,
+    size_of,
+)
+from mxr_cache.process import T
+
+GONE = "The model has changed since this session was opened, and the cache has no copy of it. Open a new session."
 
 
 class Source:
-    def __init__(self, model: Path, data: Iterable[str], watch: Watch, data_folder: Path | None = None) -> None:
-        self.model = model
-        self.data = {name: (data_folder or model.parent) / name for name in data}
-        self.originals = {model.name: model} | self.data
-        self.digests = {name: watch.digest(path) for name, path in self.originals.items()}
-        self.size = sum(path.stat().st_size for path in self.originals.values())
-        self.checksums = Checksums(watch)
-        self.described: Model | None = None  # by the first compile, which spares the later ones the parsing
+    def __init__(self, model: ModelFile, store: Store, data_folder: Path | None = None) -> None:
+        check_model_file(model)
+        self.file, self.store, self.data_folder = model, store, data_folder
+        self.path = os.path.normpath(model) if isinstance(model, Path) else ""
+        self.watch = Watch()
+        self.files: dict[str, Path] = {}  # by name: the model, then its external data
+        self.copy: tuple[Path, Watch] | None = None
+        if isinstance(model, Path):
+            # A link to its folder may be flipped later. One to the file stays, since programs are named after it.
+            self.file = self.files[model.name] = Path(os.path.realpath(model.parent), model.name)
+            self.checksum = fingerprint([model.name, self.watch.add(self.file)])
+        else:
+            self.checksum = xxhash.xxh3_128_hexdigest(model)
+        manifests = (entry.manifest for entry in store.of_model(self.checksum))
+        self.known = next((m for m in manifests if m.key.kind == PROGRAM), None)  # only that is sure to list all data
+        self.data: dict[str, str] = {}
+        if isinstance(self.file, Path):
+            for name in self.known.key.data if self.known else external_data_names(self.file):
+                if os.path.isfile(file := self.file.parent / name):
+                    self.files[name], self.data[name] = file, self.watch.add(file)
+        elif not self.known and LOCATION.search(self.file):
+            read_source_model(self.file)  # which refuses external data: onnxruntime would take the working directory's
+        self.size = sum(map(size_of, self.files.values())) or size_of(model)
+
+    @cached_property
+    def model(self) -> Model:
+        """Parsed, which a hit never needs."""
+        return self.use(partial(read_source_model, data_folder=self.data_folder))
 
     @property
-    def copy_names(self) -> list[str]:
-        return [f"{COPIES}/{name}" for name in self.originals]
+    def copy_key(self) -> Key:
+        return Key(self.checksum, self.data, kind=MODEL_COPY)
 
-    def copies_in(self, entry: Path) -> dict[str, Path]:
-        return {name: entry / COPIES / name for name in self.originals}
-
-    def is_in(self, files: dict[str, Path]) -> bool:
-        return all(self.checksums.of(path) == self.digests[name] for name, path in files.items())
-
-    @contextmanager
-    def held(self, entry: Path | None, copy_first: bool = True) -> Iterator[tuple[Path, Watch]]:
-        """The model's path: the entry's copy's or the original's, if intact. Nothing may touch it during the block.
-
-        With it comes a watch on the external data, which a session reads again when it compiles in run().
-        """
-        places = [self.copies_in(entry), self.originals] if entry else [self.originals]
-        for files in places if copy_first else reversed(places):
-            watch = Watch(*files.values())
-            if self.is_in(files):
-                yield files[self.model.name], Watch(*(files[name] for name in self.data))
-                return watch.require_still()
+    def use(self, read: Callable[[ModelFile], T]) -> T:
+        """Call `read` on the model, and again if anything touched the files meanwhile. Raises ModelChanged."""
+        for _ in range(3):
+            file, watch = self.locate()
+            before = dict(watch.stamps)
+            try:
+                result = read(file)
+            except Exception:
+                if before == {path: stamp(path) for path in before}:
+                    raise
+            else:
+                if before == {path: stamp(path) for path in before}:
+                    return result
         raise ModelChanged
 
-    @contextmanager
-    def copied(self, entry: Path, may_copy: bool = True) -> Iterator[Path]:
-        """As held(), for a compile: from a copy where there is room, so that a touch of the original costs nothing."""
-        if self.data or (may_copy and shutil.disk_usage(entry).free > 3 * self.size):
-            with suppress(OSError):
-                self.copy_to(entry)
-        with self.held(entry) as (path, _):
-            yield path
+    def locate(self) -> tuple[ModelFile, Watch]:
+        """The original or the stored copy. A session reads external data again later, so for that prefer the copy."""
+        if not self.data and self.watch.unchanged():
+            return self.file, self.watch
+        if not (self.copy and self.copy[1].unchanged()):
+            self.copy = self.find_copy()
+        if self.copy:
+            return self.copy
+        if self.watch.unchanged():
+            return self.file, self.watch
+        raise ModelChanged(GONE)
 
-    def copy_to(self, entry: Path) -> None:
-        for name, copy in self.copies_in(entry).items():
-            if not self.is_in({name: copy}):
-                copy.unlink(missing_ok=True)  # a session may have it mapped
-                for folder in reversed(Path(COPIES, name).parents[:-1]):  # never the entry itself, once it is deleted
-                    (entry / folder).mkdir(exist_ok=True)
-                shutil.copyfile(self.originals[name], copy)
-
-    def remove_copies(self, entry: Path) -> None:
-        for name in self.copy_names:
+    def find_copy(self) -> tuple[Path, Watch] | None:
+        for entry in self.store.find(self.copy_key):
+            watch, copies = Watch(), [entry.folder / COPIES / name for name in self.files]
             with suppress(OSError):
-                (entry / name).unlink()
-        remove_empty_folders(entry, self.copy_names)
+                if list(map(watch.add, copies)) == [self.watch.digests[file] for file in self.files.values()]:
+                    return copies[0], watch
+            self.store.reject(entry.folder, "it is damaged")
+        return None
+
+    def copy_into(self, folder: Path) -> ModelFile:
+        """A private copy, which nothing can change during a long compile."""
+
+        def copy(file: ModelFile) -> ModelFile:
+            if not isinstance(file, Path):
+                return file
+            copy_files(self.files, file.parent, folder / COPIES)
+            return folder / COPIES / file.name
+
+        return self.use(copy)
+
+    def keep_copy(self, may_add: bool) -> None:
+        """So that new input shapes can be compiled after the model has changed on disk."""
+        for entry in self.store.find(self.copy_key):
+            return entry.mark_used()
+        with suppress(OSError):
+            if self.files and may_add and has_room(self.store.work_folder(), 3 * self.size):
+                lock = self.store.lock(self.checksum)
+                if not lock.acquire():  # another process is storing it
+                    return
+                try:
+                    self.store_copy()
+                finally:
+                    lock.release()
+
+    def store_copy(self) -> None:
+        self.store.refresh()
+        if not any(self.store.find(self.copy_key)):
+            with self.store.temporary() as work:
+                manifest = Manifest(self.copy_key, self.path, self.model.signature)
+                self.copy_into(work / "entry")
+                self.store.publish(work / "entry", manifest, self.files.values())

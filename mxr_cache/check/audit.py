@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from mxr_cache.advice import advise
-from mxr_cache.cache.entries import ENTRY_NAME
+from mxr_cache.cache.manage import is_entry
 from mxr_cache.check.measure import Job, Start
 from mxr_cache.check.plan import Audit, Plan, run_start
 from mxr_cache.check.staleness import NO_ENTRY, judge_existing
 from mxr_cache.check.verdicts import ON_THE_CPU, Reference, Row, Trial
-from mxr_cache.children import Failure
 from mxr_cache.errors import UserError, log
-from mxr_cache.files import copy_files, list_files, temporary_folder
+from mxr_cache.files import backdate, copy_files, list_files
 from mxr_cache.model import read_model
-from mxr_cache.providers import MIGRAPHX_EP, Setup
-from mxr_cache.recipes import MODES
-from mxr_cache_example import backdate
+from mxr_cache.process import Failure
+from mxr_cache.provider.modes import MODES
+from mxr_cache.provider.setup import MIGRAPHX_EP, Setup
+from mxr_cache.temporary import TemporaryFolder
 
 
 def locate_cache(path: Path, model: Path) -> Path:
@@ -24,12 +24,12 @@ def locate_cache(path: Path, model: Path) -> Path:
     if not path.is_dir():
         return path
     os.scandir(path).close()  # an unreadable folder must not pass for an empty one
-    if any(path.glob("*.mxr")) and not ENTRY_NAME.fullmatch(path.name):
+    if any(path.glob("*.mxr")) and not is_entry(path):
         return path
     below = [file for depth in ("", "*/", "*/*/") for file in path.glob(f"{depth}*")]
     models = {file for file in below if file.name == "optimized.onnx" or file.name.endswith("ctx.onnx")}
     folders = {file.parent for file in below if file.suffix == ".mxr"} - {file.parent for file in models}
-    ours = {file.parent for file in below if ENTRY_NAME.fullmatch(file.parent.name)}
+    ours = {file.parent for file in below if is_entry(file.parent)}
     found = sorted(place for place in models | folders if ours.isdisjoint((place, place.parent)))
     if len(found) > 1:
         raise UserError(f"{path} holds several caches. Pass --check-cache one of: {', '.join(map(str, found))}.")
@@ -113,7 +113,7 @@ def audit_folder(folder: Path, plan: Plan, reference: Reference, fresh_pinned: b
         if (from_bytes, pinned) != ways[0]:
             what = f"existing: compiling with {'pinned' if pinned else 'open'} dimensions"
             what += ", from bytes" if from_bytes else ""
-            with temporary_folder(plan.work) as names:
+            with TemporaryFolder(plan.work) as names:
                 compiled = run_start(plan, what, replace(job, folder=names, runs=0), pinned)
         if isinstance(compiled, Failure):
             rows.append(Row("existing", "inconclusive", f"could not be checked: {advise(compiled.text)}"))
@@ -134,10 +134,9 @@ def audit_folder(folder: Path, plan: Plan, reference: Reference, fresh_pinned: b
 
 def audit_copies(programs: list[Path], plan: Plan, reference: Reference, job: Job, pinned: bool) -> Row:
     """Copies, since the provider rewrites a file that it cannot load."""
-    with temporary_folder(plan.work) as copies:
+    with TemporaryFolder(plan.work) as copies:
         copy_files([program.name for program in programs], programs[0].parent, copies)
-        backdate(copies)
-        before = list_files(copies)
+        before = backdate(copies)
         warm = run_start(plan, "existing: loading", replace(job, folder=copies, probed=plan.model.inputs), pinned)
         after = warm.files if isinstance(warm, Start) else list_files(copies)
         return judge_existing(MODES["cache_dir"], Trial(None, warm, before, after), reference)

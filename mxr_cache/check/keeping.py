@@ -5,8 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mxr_cache.files import list_files
-from mxr_cache_example import rename
+from mxr_cache.files import list_files, rename
 
 LEDGER = "written-by-mxr-cache-example.json"
 

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +12,16 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.advice import advise
-from mxr_cache.cache.fallback import open_somehow
+from mxr_cache.cache.opening import as_session, open_runner
 from mxr_cache.cache.request import Request
-from mxr_cache.children import can_start_children, keep_until_exit, load_message, save_message
-from mxr_cache.compare import same_bits
+from mxr_cache.check.probes import probes
+from mxr_cache.compare import Arrays, same_bits
 from mxr_cache.files import Files, absolute, list_files
-from mxr_cache.model import Input
-from mxr_cache.probes import probes
-from mxr_cache.providers import Setup
-from mxr_cache.sessions import Placement, choose_device, name_outputs, placement, start_session
-from mxr_cache_example import Arrays
+from mxr_cache.model import Input, Model
+from mxr_cache.process import child_command, keep_until_exit, report_progress
+from mxr_cache.provider.reference import CpuReference, Judgement, run_if_possible
+from mxr_cache.provider.sessions import Placement, choose_device, name_outputs, placement, start_session
+from mxr_cache.provider.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,12 @@ class Job:
     setup: Setup
     model: Path
     dims: dict[str, int]  # those to pin
-    inputs: Path
+    feed: Arrays
     runs: int = 0  # steady inferences to time
     mode: str | None = None
     folder: Path = Path()  # the working directory
     from_bytes: bool = False  # as an application that reads the model itself
     probed: tuple[Input, ...] = ()  # the inputs to vary, in an audit
-
-    @property
-    def placement_file(self) -> Path:
-        """Written once the session exists. After a crash, it tells how far the start got."""
-        return self.inputs.with_name("placed")
 
 
 class Latency(NamedTuple):
@@ -68,41 +62,45 @@ class Start:
 
 def measure(job: Job) -> Start:
     """One start. It runs inside its folder, so that the only path that the provider has to parse is "."."""
-    feed, opened = load_message(job.inputs), None
+    feed, runner = job.feed, None
     choose_device(job.setup.provider)  # registering is not timed
     os.chdir(job.folder)
     began = time.perf_counter()
     if job.mode == "safe":
-        opened = open_somehow(Request(job.model, absolute("."), job.dims), job.setup)
-        session = opened.session
+        request = Request(job.model, absolute("."), options=job.setup.options, dims=job.dims)
+        runner = open_runner(replace(request, optimization=job.setup.optimization), None, job.setup.provider)
+        session = as_session(runner)
     else:
         session = start_session(job.setup, job.model.read_bytes() if job.from_bytes else job.model, job.dims, job.mode)
     create_s = time.perf_counter() - began
-    if can_start_children():  # then this is a child, where a crash in the destructor should come after the results
+    if child_command():  # then this is a child, where a crash in the destructor should come after the results
         keep_until_exit(session)
-    placed, created = placement(session, job.setup.traits), list_files(job.folder)
-    save_message(job.placement_file, placed)
+    created = list_files(job.folder)
+    if not runner:  # with open dimensions, cached_session() has no session before its first run
+        report_progress(placement(session, job.setup.traits))  # after a crash, this tells how far the start got
     began = time.perf_counter()
     values = session.run(None, feed)
     first_run_s = time.perf_counter() - began
     outputs, again = name_outputs(session, values), name_outputs(session, session.run(None, feed))
     if again.keys() == outputs.keys() and all(same_bits(outputs[name], again[name]) for name in outputs):
         again = outputs  # one copy to send
+    placed = placement(session, job.setup.traits)
     start = Start(create_s, first_run_s, placed, outputs, again, created=created, files=list_files(job.folder))
-    if opened:
-        start = replace(start, hit=opened.hit, why_uncached=opened.why_uncached)
+    if runner:
+        start = replace(start, hit=not runner.lookup.compiles, why_uncached=runner.lookup.why_uncached)
     if job.probed:
-        start = replace(start, probed=tuple(try_run(session, probe) for probe in probes(feed, job.probed)))
+        start = replace(
+            start, probed=tuple(run_if_possible(lambda: session, probe) for probe in probes(feed, job.probed))
+        )
     if job.runs:
         latency, bound = time_runs(session, feed, values, job.runs)
         start = replace(start, latency=latency, bound=bound)
     return start
 
 
-def try_run(session: Session, feed: Arrays) -> Arrays | None:
-    with suppress(Exception):
-        return name_outputs(session, session.run(None, feed))
-    return None
+def judge_on_cpu(job: Job, model: Model, actual: Arrays) -> Judgement:
+    cpu = CpuReference(model, job.model, job.setup, {})
+    return cpu.judge(job.feed, name_outputs(cpu.session, cpu.session.run(None, job.feed)), actual)
 
 
 def time_runs(session: Session, feed: Arrays, values: list[Any], runs: int) -> tuple[Latency, Arrays | None]:

@@ -1,22 +1,21 @@
 """Which modes to run, and which cannot work for a model."""
 
-import sys
-
+from mxr_cache.advice import get_migraphx
 from mxr_cache.check.measure import Job, Start
-from mxr_cache.children import Failure
 from mxr_cache.errors import Symptom, symptoms
 from mxr_cache.files import matching
 from mxr_cache.model import PROTOBUF_LIMIT, Model
-from mxr_cache.providers import Traits
-from mxr_cache.recipes import DEFAULT_MODES, MODES, Mode
+from mxr_cache.process import Failure
+from mxr_cache.provider.modes import DEFAULT_MODES, MODES, Mode
+from mxr_cache.provider.setup import Traits
 
 
 def modes_of(traits: Traits) -> list[str]:
-    return [*traits.recipes, "safe"] if traits.safe else [*traits.recipes]
+    return [*traits.recipes, "safe"] if traits.cache_mode else [*traits.recipes]
 
 
 def mode_of(name: str, traits: Traits) -> Mode:
-    return MODES[traits.safe if name == "safe" and traits.safe else name]
+    return MODES[traits.cache_mode if name == "safe" and traits.cache_mode else name]
 
 
 def choose_modes(asked: list[str], traits: Traits, audit: bool) -> list[str]:
@@ -33,22 +32,19 @@ def ruled_out(name: str, job: Job, model: Model, fresh: Start | None) -> str | N
     traits, inputs = job.setup.traits, [spec for spec in model.inputs if spec.required]
     if name not in modes_of(traits):
         lack = f"the provider '{traits.name}' lacks this mode. It has: {', '.join(modes_of(traits))}."
-        if job.setup.provider.fallback_reason:
-            install = "pass --install-ep" if sys.platform == "win32" else "install AMD's plugin wheel"
-            return f"{lack} With an AMD GPU, {install}, or name the plugin with --ep-library."
-        return lack
+        return f"{lack} {get_migraphx()}." if job.setup.provider.fallback_reason else lack
     mode = mode_of(name, traits)
     if not mode.context:
         return None
-    instead = "Use cache_dir." if traits.cache_option else "Export the model with named or fixed dimensions."
+    instead = "Use cache_dir." if traits.is_migraphx else "Export the model with named or fixed dimensions."
     for spec in inputs:
         if spec.dims is None or any(not isinstance(dim, int) and dim not in job.dims for dim in spec.dims):
             return f"EPContext needs fixed shapes, and '{spec.name}' has a dimension with no name to pin. {instead}"
-        if traits.cache_option and spec.dims == ():
+        if traits.is_migraphx and spec.dims == ():
             return f"AMD's EPContext cannot take the scalar input '{spec.name}'. {instead}"
     if mode.embedded and model.size >= PROTOBUF_LIMIT:
         return "the model is over 2 GB, which is the most that one ONNX file holds. Use epcontext."
-    if traits.cache_option and fresh and fresh.placed.partitions > 1:
+    if traits.is_migraphx and fresh and fresh.placed.partitions > 1:
         return f"the model is in {fresh.placed.partitions} partitions, and AMD's EPContext loads only one. {instead}"
     return None
 

@@ -4,18 +4,18 @@ import shutil
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from mxr_cache.advice import crash_beside_cpu
 from mxr_cache.check.measure import Job, Start, measure
 from mxr_cache.check.verdicts import Row, Timing
-from mxr_cache.children import Children, Failure, load_message
 from mxr_cache.compare import Match, Tolerance
 from mxr_cache.errors import log, say
 from mxr_cache.files import Watch
 from mxr_cache.model import Model
-from mxr_cache.providers import Setup
-from mxr_cache.sessions import Placement
+from mxr_cache.process import Children, Failure
+from mxr_cache.provider.sessions import Placement
+from mxr_cache.provider.setup import Setup
 
 
 class Audit(NamedTuple):
@@ -56,14 +56,13 @@ class Findings:
 def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     say(f"{what}...")
     job.folder.mkdir(exist_ok=True)
-    job.placement_file.unlink(missing_ok=True)
     result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
-    plan.watch.require_same()  # or each start may have seen another model, and no verdict holds
+    plan.watch.require_unchanged()  # or each start may have seen another model, and no verdict holds
     if isinstance(result, Start):
         if result.latency and result.latency.unbound:
             log.warning("I/O binding was not timed: %s", result.latency.unbound)
         return result
-    placed = last_placement(job)
+    placed: Placement | None = result.progress
     text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
     crashed_on_amd = result.died and not result.exhausted and job.setup.traits.name == "amdgpu"
     if crashed_on_amd and placed and placed.on_cpu:
@@ -71,8 +70,3 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
     if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
         return replace(result, text=f"{text} (No space left)", exhausted=True)
     return replace(result, text=text)
-
-
-def last_placement(job: Job) -> Placement | None:
-    """Of the last start, if it got as far as having a session."""
-    return cast(Placement, load_message(job.placement_file)) if job.placement_file.exists() else None

@@ -9,12 +9,13 @@ import onnxruntime as ort
 from mxr_cache.check.plan import Findings
 from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.compare import Match
-from mxr_cache.environment import program_variables
 from mxr_cache.errors import printable
-from mxr_cache.gpus import driver_version
+from mxr_cache.files import describe_size
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.providers import Gpu, Provider
-from mxr_cache_example import __version__
+from mxr_cache.provider.environment import program_variables
+from mxr_cache.provider.gpus import driver_version
+from mxr_cache.provider.setup import Gpu, Provider
+from mxr_cache.version import __version__
 
 
 def timing_json(timing: Timing | None) -> dict[str, Any] | None:
@@ -120,13 +121,6 @@ def header_lines(found: Findings) -> list[str]:
     return [f"{label:<14}{value}" for label, value in fields if value]
 
 
-def describe_size(size: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size / 1e3:.1f} kB"
-
-
 def table_lines(found: Findings) -> list[str]:
     def total(timing: Timing | None) -> float:
         return timing.create_s + timing.first_run_s if timing else 0
@@ -140,7 +134,7 @@ def table_lines(found: Findings) -> list[str]:
         "-" * 100,
         line("fresh compile", None, found.fresh and f"{total(found.fresh):.2f}", None, None, None, None, None),
     ]
-    for row in found.rows:
+    for row in sorted(found.rows, key=lambda row: row.status == "skipped"):
         cold, warm = (timing and f"{total(timing):.2f}" for timing in (row.cold, row.warm))
         speed = row.loaded and f"{total(found.fresh) / total(row.warm):.1f}x"
         loaded = row.status != "skipped" and {True: "yes", False: "no", None: "unknown"}[row.loaded]

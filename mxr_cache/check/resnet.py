@@ -1,36 +1,70 @@
 """The default model: the Model Zoo's ResNet-50, or failing that a generated one."""
 
+import hashlib
 import math
 import os
 import shutil
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mxr_cache.children import Children
-from mxr_cache.errors import UserError, log, say
-from mxr_cache_example import RESNET_BYTES, RESNET_NAME, RESNET_SHA256, RESNET_URL, Array, download
+from mxr_cache.compare import Array
+from mxr_cache.errors import UserError, log, say, show_status
+from mxr_cache.files import rename
+from mxr_cache.process import Children
+
+HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+RESNET_NAME = "resnet50.onnx"
+RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
+RESNET_BYTES = 102_442_452
+RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
 
 
-def obtain_model(path: Path, children: Children, out_dir: Path | None) -> Path:
+def obtain_model(path: Path, children: Children, scratch: Path, out_dir: Path | None, may_download: bool) -> Path:
     """The user's file. For a missing resnet50.onnx, the Model Zoo's, or failing that a generated one."""
     if path.name != RESNET_NAME or os.path.lexists(path) or not path.parent.is_dir():
         return path
-    say(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...")
-    try:
-        download_patiently(RESNET_URL, path, RESNET_BYTES, RESNET_SHA256)
-    except OSError as error:
-        path = children.scratch / "resnet50-generated.onnx"
-        if failure := children.call(partial(build_resnet50, path), "generating"):
-            raise UserError(f"ResNet-50 could not be generated: {failure.text}.") from error
-        snippets = "For the README's snippets, keep it with --out-dir, or use any ONNX model of your own."
-        if out_dir and not os.path.lexists(out_dir / path.name):
-            snippets = f"For the README's snippets, it is kept as {shutil.copy(path, out_dir)}."
-        log.warning("The download failed (%s), so a generated ResNet-50 takes its place. %s", error, snippets)
+    why = ""
+    if may_download:
+        say(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...")
+        try:
+            download(RESNET_URL, path, RESNET_BYTES, RESNET_SHA256)
+            return path
+        except OSError as error:
+            why = f"The download failed ({error}). "
+    path = scratch / "resnet50-generated.onnx"
+    if failure := children.call(partial(build_resnet50, path), "generating"):
+        raise UserError(f"{why}ResNet-50 could not be generated: {failure.text}.")
+    snippets = "For the README's snippets, keep it with --out-dir, or use any ONNX model of your own."
+    if out_dir and not os.path.lexists(out_dir / path.name):
+        snippets = f"For the README's snippets, it is kept as {shutil.copy(path, out_dir)}."
+    log.warning("%sA generated ResNet-50 takes the place of %s. %s", why, RESNET_NAME, snippets)
     return path
+
+
+def download(url: str, target: Path, size: int, sha256: str) -> None:
+    """Raises OSError, and then leaves nothing behind."""
+    import requests
+
+    part, checksum = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part"), hashlib.sha256()
+    try:
+        with open(part, "xb") as file, requests.get(url, stream=True, timeout=(10, 30)) as response:
+            response.raise_for_status()
+            for chunk in response.iter_content(2**20):
+                checksum.update(chunk)
+                file.write(chunk)
+                if file.tell() > size:
+                    break
+                show_status(f"{file.tell() / 1e6:.0f} of {size / 1e6:.0f} MB")
+        if checksum.hexdigest() != sha256:
+            raise OSError("what arrived has the wrong SHA-256")
+        if not os.path.lexists(target):
+            rename(part, target)
+    finally:
+        show_status("")
+        part.unlink(missing_ok=True)
 
 
 def build_resnet50(path: Path) -> None:
@@ -70,17 +104,3 @@ def build_resnet50(path: Path) -> None:
     logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, ["N", 1000])
     graph = helper.make_graph(nodes, "resnet50", [data], [logits], weights)
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
-
-
-def download_patiently(url: str, target: Path, size: int, sha256: str, pauses: tuple[float, ...] = (1, 4)) -> None:
-    """The script's download(), with one more try after each pause where the fault may pass."""
-    import requests
-
-    for pause in (*pauses, None):
-        try:
-            return download(url, target, size, sha256)
-        except requests.RequestException as error:
-            status = 500 if error.response is None else error.response.status_code
-            if pause is None or (status < 500 and status not in (408, 429)):
-                raise
-            time.sleep(pause)

@@ -2,21 +2,21 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 
-from mxr_cache.advice import UPDATE_PACKAGE, advise, describe_exchange
+from mxr_cache.advice import UPDATE_PACKAGE, advise
 from mxr_cache.check.audit import audit_file, audit_folder
 from mxr_cache.check.keeping import keep
-from mxr_cache.check.measure import Start
+from mxr_cache.check.measure import Start, judge_on_cpu
 from mxr_cache.check.modes import mode_of, ruled_out, shapes_depend_on_data
-from mxr_cache.check.plan import Findings, Plan, last_placement, run_start
-from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, judge_against_cpu, timing_of
-from mxr_cache.children import Failure
-from mxr_cache.compare import Match, computed_all_in_half, exchanged_outputs
-from mxr_cache.errors import Symptom, UserError, log, symptoms
-from mxr_cache.files import list_files, matching
+from mxr_cache.check.plan import Findings, Plan, run_start
+from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, timing_of
+from mxr_cache.compare import Match
+from mxr_cache.errors import Symptom, UserError, log, say, symptoms
+from mxr_cache.files import backdate, list_files, matching
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.providers import CPU
-from mxr_cache_example import backdate
+from mxr_cache.process import Failure
+from mxr_cache.provider.setup import CPU
 
 
 def run_plan(plan: Plan, found: Findings) -> None:
@@ -51,9 +51,9 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
         job = replace(job, probed=plan.model.inputs)
     if audit and audit.mode == "cache_dir":  # into an empty folder, to learn the files' names
         job = replace(job, mode="cache_dir")
-    what = "fresh compile, which can take minutes" if job.setup.traits.cache_option else "fresh compile"
+    what = "fresh compile, which can take minutes" if job.setup.traits.is_migraphx else "fresh compile"
     fresh = run_start(plan, what, job, pinned)
-    found.placed = last_placement(job)
+    found.placed = fresh.progress if isinstance(fresh, Failure) else fresh.placed
     if isinstance(fresh, Failure):
         found.step += ", in run()" if found.placed else ", creating the session"
         message = f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}"
@@ -71,37 +71,35 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
 
 def compare_with_cpu(plan: Plan, reference: Reference) -> Match | None:
     """A fresh compile can itself be wrong, and then every mode agrees with it."""
-    job = replace(plan.job, setup=plan.job.setup.on_cpu(), folder=plan.work / "cpu", runs=0)
-    cpu = run_start(plan, "comparing with the CPU", job, pinned=False)
-    if isinstance(cpu, Failure):
-        log.warning("The CPU cannot run this model, so nothing checks the fresh compile itself: %s", cpu.text)
+    say("comparing with the CPU...")
+    judgement = plan.children.call(partial(judge_on_cpu, plan.job, plan.model, reference.fresh.outputs), "comparing")
+    plan.watch.require_unchanged()
+    if isinstance(judgement, Failure):
+        log.warning("The CPU cannot run this model, so nothing checks the fresh compile itself: %s", judgement.text)
         return None
-    match = judge_against_cpu(reference, cpu)
-    half = reference.tolerance.half or computed_all_in_half(reference.fresh.outputs)
-    if exchanged := exchanged_outputs(cpu.outputs, reference.fresh.outputs, half):
-        log.warning("The fresh compile disagrees with the CPU. %s", describe_exchange(exchanged))
-    elif match.verdict == "different":
-        log.warning("The fresh compile disagrees with the CPU: %s. Do not trust this GPU's answers yet.", match.why)
-    return match
+    if judgement.match.verdict == "different":
+        log.warning(
+            "The fresh compile disagrees with the CPU. %s Do not trust this GPU's answers.", judgement.describe()
+        )
+    return judgement.match
 
 
 def run_mode(name: str, plan: Plan, reference: Reference) -> Row:
     traits, folder = plan.job.setup.traits, plan.work / name
     mode, job = mode_of(name, traits), replace(plan.job, mode=name, folder=folder)
     cold = run_start(plan, f"{name}: cold start, compiling", job if mode.export else replace(job, runs=0), mode.pinned)
-    if mode.context and traits.cache_option and shapes_depend_on_data(cold):
+    if mode.context and traits.is_migraphx and shapes_depend_on_data(cold):
         return Row(name, "skipped", "a partition has an input whose shape depends on the data. Use cache_dir.")
     if mode.embedded:  # a copy is left beside the model; without it, a load proves the embedding
         for leftover in folder.glob("*.mxr"):
             leftover.unlink()
-    backdate(folder)
-    before, warm = list_files(folder), None
+    before, warm = backdate(folder), None
     if isinstance(cold, Start) and matching(before, mode.program) and not mode.export:
         warm = run_start(plan, f"{name}: warm start", job, mode.pinned)
     row = judge(name, mode, Trial(cold, warm, before, list_files(folder)), reference)
     try:
         if plan.out_dir and before:
-            row = replace(row, kept=keep(folder, plan.out_dir, [plan.model.path, plan.audit and plan.audit.path]))
+            row = replace(row, kept=keep(folder, plan.out_dir, [plan.job.model, plan.audit and plan.audit.path]))
     except OSError as error:
         log.warning("The files of %s could not be kept: %s", name, error)
     shutil.rmtree(folder, ignore_errors=True)

@@ -8,19 +8,13 @@ import numpy as np
 from mxr_cache.advice import advise
 from mxr_cache.check.measure import Start
 from mxr_cache.check.verdicts import Reference, Row, Trial, judge
-from mxr_cache.children import Failure
-from mxr_cache.compare import Match, Tolerance
+from mxr_cache.compare import KERNEL_NOISE, Array, Match, Tolerance, precision
 from mxr_cache.errors import Symptom, symptoms
 from mxr_cache.files import matching
-from mxr_cache.recipes import Mode
-from mxr_cache_example import KERNEL_NOISE, Array, computed_in_half
+from mxr_cache.process import Failure
+from mxr_cache.provider.modes import Mode
 
 NO_ENTRY = "has no entry for this model and shape"
-
-
-def precision(tolerance: Tolerance, *arrays: Array) -> int:
-    """The bytes of the floating-point type that these were computed in."""
-    return 2 if tolerance.half or all(map(computed_in_half, arrays)) else arrays[0].real.itemsize
 
 
 def is_telling(runs: list[Array], tolerance: Tolerance) -> bool:

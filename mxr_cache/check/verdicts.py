@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from mxr_cache.advice import advise
 from mxr_cache.check.measure import Latency, Start
-from mxr_cache.children import Failure
-from mxr_cache.compare import Match, Tolerance, compare, computed_all_in_half, worst
+from mxr_cache.compare import Match, Tolerance, compare, worst
 from mxr_cache.dataflow import RANDOM_OPERATOR
 from mxr_cache.files import Files, matching
 from mxr_cache.model import Model
-from mxr_cache.providers import CPU, Setup
-from mxr_cache.recipes import Mode
-from mxr_cache_example import DEVICE_NOISE
+from mxr_cache.process import Failure
+from mxr_cache.provider.modes import Mode
+from mxr_cache.provider.setup import CPU, Setup
 
 ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
 
@@ -80,12 +79,6 @@ def judge_outputs(reference: Reference, starts: list[Start]) -> Match:
     if unsteady:
         return Match("inconclusive", match.max_abs_diff, "one program gives other outputs at each run. Widen --rtol")
     return match
-
-
-def judge_against_cpu(reference: Reference, cpu: Start) -> Match:
-    half = reference.tolerance.half or computed_all_in_half(reference.fresh.outputs)
-    tolerance = Tolerance(half=half, noise=DEVICE_NOISE)
-    return judge_outputs(reference._replace(fresh=cpu, tolerance=tolerance), [reference.fresh])
 
 
 def timing_of(start: Start | Failure | None, tolerance: Tolerance) -> Timing | None:

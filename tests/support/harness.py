@@ -1,11 +1,14 @@
 """Runs the script, or an application that calls cached_session(), on a back end."""
 
 import ctypes
+import importlib
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+import zipfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import pytest
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 SCRIPT = Path(os.environ.get("MXR_TEST_SCRIPT_FOLDER", ROOT), "mxr_cache_example.py")
-RELEASES = ("b7300df", "4752fdf")
+RELEASES = ("b7300df", "4752fdf", "0f18921")
 ODD = "Jörg Ünal 模型"  # a space, letters of code page 1252, and letters outside it
 
 
@@ -66,12 +69,23 @@ def released(backend, commit=RELEASES[0], as_other_vendor=False):
     if "MXR_TEST_RELEASED" in os.environ:  # where there is no git
         folder = ROOT / os.environ["MXR_TEST_RELEASED"] / commit
     elif not folder.exists():
-        shown = subprocess.run(["git", "show", f"{commit}:{SCRIPT.name}"], cwd=ROOT, capture_output=True)
-        if shown.returncode:
+        command = ["git", "archive", "--format=zip", commit, "mxr_cache*"]
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+        if archive.returncode:
             pytest.skip("needs a clone with its history")
-        folder.mkdir()
-        (folder / SCRIPT.name).write_bytes(shown.stdout)
+        zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return backend.with_env(MXR_TEST_SCRIPT_FOLDER=folder)
+
+
+def bring_here(backend, monkeypatch, children):
+    """Have the back end in this process. Without `children` it passes for frozen, and so compiles here too."""
+    for name, value in backend.env.items():
+        monkeypatch.setenv(name, str(value))
+    if "PYTHONPATH" in backend.env:
+        if (folder := str(SUPPORT / "standin")) not in sys.path:
+            monkeypatch.setattr(sys, "path", [folder, *sys.path])
+        importlib.import_module("amd_standin").install(monkeypatch.setattr)
+    monkeypatch.setattr(sys, "frozen", not children, raising=False)
 
 
 def environment(extra):

@@ -136,6 +136,13 @@ def compressed(path, rows=8):
     return save(path, nodes, inputs, [tensor("y", FLOAT, [None, 16])], {"w": weights(0)})
 
 
+def with_default(path, batch=1):
+    """y = x * k, where the input k has an initializer of twos."""
+    inputs = [tensor("x", FLOAT, [batch, 4]), tensor("k", FLOAT, [4])]
+    nodes = [node("Mul", ["x", "k"], ["t"]), node("Relu", ["t"], ["y"])]
+    return save(path, nodes, inputs, [tensor("y", FLOAT, [batch, 4])], {"k": np.full(4, 2, np.float32)})
+
+
 def two_outputs(path, shape=(2, 4)):
     """The smallest model whose outputs AMD's plugin code has returned under each other's names."""
     nodes = [node("Mul", ["x", "z"], ["n0"]), node("Mul", ["n0", "x"], ["n1"]), node("Mul", ["z", "n0"], ["n2"])]

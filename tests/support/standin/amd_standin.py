@@ -8,6 +8,7 @@ A "library" is a text file that begins with MARK; its name says whether it is am
     STANDIN_MXR_VERSION  MIGraphX refuses a program of another version; default 1
     STANDIN_UNSUPPORTED  operators that stay on the CPU, with commas between them
     STANDIN_BUILT_IN     the name of a built-in provider to offer
+    STANDIN_FIRST_RUN    fixed shapes too compile, or load, at the first run, as in AMD's later source
     STANDIN_FAULT        see standin_faults.py
 
 standin_machine.py has the switches for the GPUs and the release, and standin_windows.py those for Windows.
@@ -35,6 +36,7 @@ from standin_faults import fault
 MARK = "AMD stand-in"
 CPU = "CPUExecutionProvider"
 RealSession, RealSettings = ort.InferenceSession, ort.SessionOptions
+open_real = RealSession.__init__  # from before any enable(), which must not see how the stand-in computes
 SHARED = {"device_id", "cache_dir", "disable_caching", "force_recompile", "exhaustive_tune", "cpu_control_flow"}
 CONTEXT = {"ep.context_enable", "ep.context_file_path", "ep.context_embed_mode"}
 BACKEND = SHARED | CONTEXT | {"fp16_enable", "dump_subgraphs"}
@@ -205,10 +207,16 @@ class Program:
             for node in self.model.graph.node:
                 if tuple(node.output) in cpu_nodes:
                     node.CopyFrom(cpu_nodes[tuple(node.output)])
-            self.session = RealSession(self.model.SerializeToString(), cpu_settings(), [CPU], enable_fallback=0)
+            self.session = object.__new__(RealSession)
+            open_real(self.session, self.model.SerializeToString(), cpu_settings(), [CPU], enable_fallback=0)
         outputs, drift = self.session.run(names, feed), fault("run") or self.drift or drift
+        for index, name in enumerate(names or [value.name for value in self.model.graph.output]):
+            if getattr(outputs[index], "shape", None) == () and not any(name in made for made in cpu_nodes):
+                outputs[index] = outputs[index].reshape(1)  # MIGraphX has no scalars
         if drift == "exchange":
             return outputs[::-1]
+        if callable(drift):
+            return list(map(drift, outputs))
         for index, output in enumerate(outputs):
             if getattr(output, "dtype", None) == np.float32:
                 output = output.astype(np.float16).astype(np.float32) if self.half else output
@@ -240,7 +248,7 @@ class Settings(RealSettings):
 class Session(RealSession):
     """Hands over to GpuSession when one of our providers is asked for."""
 
-    def __new__(cls, model, sess_options=None, providers=None, **keywords):
+    def __new__(cls, model, sess_options=None, providers=None, provider_options=None, **keywords):
         name, options = (
             (providers[0] if isinstance(providers[0], tuple) else (providers[0], {})) if providers else (0, 0)
         )
@@ -248,7 +256,7 @@ class Session(RealSession):
             name, options = sess_options.device.ep_name, sess_options.options
         elif name != os.environ.get("STANDIN_BUILT_IN"):
             fault("cpu session")
-            return RealSession(model, sess_options, providers, **keywords)
+            return RealSession(model, sess_options, providers, provider_options, **keywords)
         try:
             return GpuSession(model, sess_options, name, options)
         except (Fail, EPFail):
@@ -303,7 +311,7 @@ class GpuSession(RealSession):
         shell.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for key in settings.config.keys() & {"session.model_external_initializers_file_folder_path"}:
             shell.add_session_config_entry(key, settings.config[key])
-        super().__init__(self.source, shell, providers=[CPU])
+        open_real(self, self.source, shell, providers=[CPU])
         unsupported = os.environ.get("STANDIN_UNSUPPORTED", "").split(",")
         runs = itertools.groupby(self.proto.graph.node, lambda node: node.op_type in unsupported)
         self.parts = [(CPU if on_cpu else self.ep_name, list(nodes)) for on_cpu, nodes in runs]
@@ -329,7 +337,7 @@ class GpuSession(RealSession):
             if not self.static and not machine.is_old():
                 raise Fail("ep.context_enable is set but the graph has dynamic input shapes at compile time")
             self.folder = self.folder or os.path.dirname(self.options["ep.context_file_path"])
-        if self.static and self.partitions:
+        if self.static and self.partitions and (generate or not os.environ.get("STANDIN_FIRST_RUN")):
             self.program_for(shapes)
         if generate:
             self.write_context(context, shapes)
@@ -406,7 +414,7 @@ class GpuSession(RealSession):
         finally:
             if embed:
                 file.unlink()
-        super().__init__(program.blob[13:], cpu_settings(), providers=[CPU])
+        open_real(self, program.blob[13:], cpu_settings(), providers=[CPU])
         self.parts, self.partitions, self.program_for = [(self.ep_name, nodes)], 1, lambda _: program
 
     def compute(self, names, feed):
@@ -415,11 +423,7 @@ class GpuSession(RealSession):
         machine.check_memory(self.entry)
         drift = self.entry and fault(f"run on adapter {self.entry.adapter}")
         drift = drift or (getattr(self, "spoiled", False) and 0.5)
-        self._validate_input(list(feed))
-        if any(
-            v.type == "tensor(float)" and np.asarray(feed.get(v.name, 0.0)).dtype.kind != "f" for v in self.get_inputs()
-        ):
-            raise InvalidArgument("Unexpected input data type")
+        feed = self.validated(names, feed)
         if not self.busy.acquire(blocking=False):
             raise Fail("stand-in: two threads ran at once, which can crash the real plugin")
         try:
@@ -436,6 +440,27 @@ class GpuSession(RealSession):
             return program.run(names, feed, cpu_nodes, drift)
         finally:
             self.busy.release()
+
+    def validated(self, names, feed):
+        """What onnxruntime does before a provider sees the run."""
+        self._validate_input(list(feed))
+        known = {spec.name for spec in (*self.get_inputs(), *self.get_overridable_initializers())}
+        if feed.keys() - known or set(names or ()) - {spec.name for spec in self.get_outputs()}:
+            raise InvalidArgument("Invalid input name, or invalid output name")
+        for spec in self.get_inputs():
+            if not spec.type.startswith("tensor"):
+                continue
+            if isinstance(feed[spec.name], list):
+                element = spec.type[len("tensor(") : -1]
+                feed = feed | {spec.name: np.asarray(feed[spec.name], "float32" if element == "float" else element)}
+            array = np.asarray(feed[spec.name])
+            if spec.type == "tensor(float)" and array.dtype.kind != "f":
+                raise InvalidArgument("Unexpected input data type")
+            fits = (dim == size or not isinstance(dim, int) for dim, size in zip(spec.shape, array.shape, strict=True))
+            if spec.shape and not (len(spec.shape) == array.ndim and all(fits)):
+                raise InvalidArgument(f"Got invalid dimensions for input: {spec.name}")
+        constants = {spec.name for spec in self.get_overridable_initializers()}  # MIGraphX has compiled them in
+        return {name: value for name, value in feed.items() if name not in constants}
 
     def compute_padded(self, names, x, buckets):
         padded = np.resize(x, (next((size for size in buckets if size >= len(x)), len(x)), *x.shape[1:]))
@@ -497,9 +522,17 @@ def share_programs_between_branches(model):
             branches["else_branch"].CopyFrom(branches["then_branch"])
 
 
-def install():
+def install(put=setattr):
+    """With monkeypatch.setattr as `put`, for one test."""
+    machine.hip_order.cache_clear()
     real_register, real_devices = ort.register_execution_provider_library, ort.get_ep_devices
     real_available, registered = ort.get_available_providers, {}
+    # A real library that an earlier test has registered stays in the process.
+    hidden = {entry.ep_name for entry in real_devices()} & {"AMDGPUExecutionProvider", "MIGraphXExecutionProvider"}
+
+    def devices():
+        others = [entry for entry in real_devices() if entry.ep_name not in hidden]
+        return [*others, *itertools.chain(*registered.values())]
 
     def register(name, path):
         with open(path, "rb") as file:
@@ -519,11 +552,15 @@ def install():
 
         return staticmethod(wrapper)
 
-    ort.register_execution_provider_library = register
-    ort.get_ep_devices = lambda: [*real_devices(), *itertools.chain(*registered.values())]
-    ort.get_available_providers = lambda: [*filter(None, [os.environ.get("STANDIN_BUILT_IN")]), *real_available()]
-    ort.SessionOptions, ort.InferenceSession, ort.IOBinding = Settings, Session, Binding
-    ort.__version__ = os.environ.get("STANDIN_ONNXRUNTIME", ort.__version__)
-    standin_windows.install()
-    ort.OrtValue.ortvalue_from_numpy = on_host(ort.OrtValue.ortvalue_from_numpy, 1)
-    ort.OrtValue.ortvalue_from_shape_and_type = on_host(ort.OrtValue.ortvalue_from_shape_and_type, 2)
+    def available():
+        return [*filter(None, [os.environ.get("STANDIN_BUILT_IN")]), *real_available()]
+
+    put(ort, "register_execution_provider_library", register)
+    put(ort, "get_ep_devices", devices)
+    put(ort, "get_available_providers", available)
+    put(ort, "SessionOptions", Settings)
+    put(ort, "InferenceSession", Session)
+    put(ort, "IOBinding", Binding)
+    put(ort, "__version__", os.environ.get("STANDIN_ONNXRUNTIME", ort.__version__))
+    put(ort.OrtValue, "ortvalue_from_numpy", on_host(ort.OrtValue.ortvalue_from_numpy, 1))
+    put(ort.OrtValue, "ortvalue_from_shape_and_type", on_host(ort.OrtValue.ortvalue_from_shape_and_type, 2))

@@ -75,6 +75,10 @@ ACTIONS = {
     "honest_error": lambda: 4e-3,
     "wrong": lambda: 0.5,
     "exchange": lambda: "exchange",  # the outputs come back in the opposite order
+    # These return what becomes of each output.
+    "nan": lambda: lambda output: output * float("nan"),
+    "zeros": lambda: lambda output: output * 0,
+    "plus_one": lambda: lambda output: output + 1,
 }
 
 

@@ -1,0 +1,110 @@
+"""What an entry is for: all that shapes its program, and no more."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from mxr_cache.advice import advise
+from mxr_cache.errors import KEYWORDS, UserError
+from mxr_cache.files import digest, stamp
+from mxr_cache.provider.discovery import load_plugin
+from mxr_cache.provider.environment import FILE_SETTING, PRECOMPILE
+from mxr_cache.provider.setup import Provider, Setup
+
+# The plugin sets these for its whole process, so a worker that the application starts inherits them.
+SET_BY_PLUGIN = {
+    "MIGRAPHX_MLIR_USE_SPECIFIC_OPS": "dot,convolution,fused,attention",
+    "MIGRAPHX_ENABLE_INT4_GEMV": "1",
+    "MIGRAPHX_SHARE_LITERALS": "1",
+}
+LEAVES_PROGRAM_ALONE = re.compile(f"MIGRAPHX_(TRACE|TIME)_|{PRECOMPILE}")
+PROGRAM, MODEL_COPY, FAILURE = "program", "model copy", "failure"
+
+
+@dataclass(frozen=True)
+class Key:
+    """Every value is as JSON would give it back."""
+
+    model: str  # the checksum of the file's name and bytes
+    data: dict[str, str]  # the checksum of each external-data file
+    setup: dict[str, Any] = field(default_factory=dict)  # see describe_setup()
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # empty where one program serves them all
+    kind: str = PROGRAM
+
+    def differences(self, other: "Key") -> Iterator[str]:
+        if self.model != other.model:
+            yield "the model's weights or graph"
+        if self.data != other.data:
+            yield "the weights in its external data"
+        for part, value in self.setup.items():
+            earlier = other.setup.get(part)
+            if value != earlier and isinstance(value, dict) and isinstance(earlier, dict):
+                names = [name for name in value | earlier if value.get(name) != earlier.get(name)]
+                yield f"the {part} ({', '.join(names)})"
+            elif value != earlier:
+                yield f"the {part} (it was {earlier})"
+        if self.shapes and self.shapes != other.shapes:
+            yield "the input shapes"
+
+
+def describe_setup(setup: Setup, dims: Mapping[str, int]) -> dict[str, Any]:
+    provider = setup.provider
+    variables = {
+        name: value
+        for name, value in setup.variables.items()
+        if value != SET_BY_PLUGIN.get(name) and not LEAVES_PROGRAM_ALONE.match(name)
+    }
+    named = [Path(value) for name, value in (setup.options | variables).items() if FILE_SETTING.search(name)]
+    return {
+        "provider": provider.traits.name,
+        "plugin": plugin_checksums(provider),
+        "plugin's libraries": {path.name: path.stat().st_size for path in libraries_used(provider) if path.is_file()},
+        "device": f"{provider.index}: {provider.device}" + (", in place of device 0" if provider.substitute else ""),
+        "onnxruntime": f"{ort.__version__} on {sys.platform}, {ort.get_build_info()}",
+        "options": setup.options,
+        "variables": variables,
+        "files that options name": {file.name: checksum(file) for file in named if os.path.isfile(file)},
+        "dimensions": dict(dims),
+        "optimization level": setup.optimization,
+    }
+
+
+def plugin_checksums(provider: Provider) -> dict[str, str]:
+    """Of its library and its back ends. The other libraries are too large to read at every start."""
+    beside = libraries_beside(provider.library)
+    return {path.name: checksum(path) for path in beside if path == provider.library or "-backend." in path.name}
+
+
+def libraries_beside(library: Path | None) -> list[Path]:
+    return sorted({library, *library.parent.glob("*.dll"), *library.parent.glob("*.so*")}) if library else []
+
+
+def libraries_used(provider: Provider) -> list[Path]:
+    """On Windows, MIGraphX lies beside the plugin. On Linux it may be ROCm's, so see which one was loaded."""
+    found = libraries_beside(provider.library)
+    if provider.traits.name == "amdgpu":
+        try:
+            load_plugin(provider)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise UserError(f"The plugin will not load: {advise(error, argument_names=KEYWORDS)}") from error
+        with suppress(OSError):
+            loaded = re.findall(rb"(/.*)/libmigraphx_c\.so", Path("/proc/self/maps").read_bytes())
+            found += [path for folder in loaded[:1] for path in sorted(Path(os.fsdecode(folder)).glob("libmigraphx*"))]
+    return found
+
+
+def checksum(path: Path) -> str:
+    return checksum_at(path, stamp(path))
+
+
+@cache
+def checksum_at(path: Path, version: tuple[int, ...]) -> str:
+    return digest(path)

@@ -1,0 +1,1 @@
+"""How the providers differ: finding the library, choosing a GPU and opening a session."""
