@@ -2,17 +2,14 @@
 # requires-python = ">=3.11,<3.15"
 # dependencies = [
 #     "numpy>=1.26", "onnxruntime>=1.24", "requests>=2.31",  # this file needs only these three
-#     "filelock>=3.30", "ml_dtypes!=0.7.0", "onnx>=1.17", "xxhash>=3.4",  # mxr_cache adds these
+#     "filelock>=3.30", "ml_dtypes!=0.7.0", "onnx>=1.17", "platformdirs>=4", "xxhash>=3.4",  # mxr_cache adds these
 #     "windowsml>=2.5.96; sys_platform == 'win32'",
 # ]
 # ///
 """Turn on MIGraphX's cache of compiled programs on an AMD GPU, and prove that it works.
 
-    python mxr_cache_example.py --model resnet50.onnx [--ep-library PATH]
-
-It gets the model, finds AMD's plugin, and compiles once with no cache. Then it starts twice in
-each caching mode: did the second start load from disk, and does it give the same outputs?
-Exit codes: 0 every mode works; 1 one does not; 2 nothing could be checked; 130 interrupted.
+It starts the model twice in each caching mode. Did the second start load from disk, and are its outputs those of a
+fresh compile? Exit codes: 0 all holds; 1 something does not; 2 nothing could be checked; 130 interrupted.
 """
 
 import argparse
@@ -21,37 +18,20 @@ import ctypes
 import hashlib
 import importlib.util
 import json
+import multiprocessing
 import os
-import pickle
 import re
-import subprocess
+import shlex
+import shutil
+import signal
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-
-__version__ = "1.2.0"
-
-
-def explain_failed_import(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """Skip to step 1: this only turns a missing package into one line of advice."""
-    if KeyboardInterrupt in (kind, type(error.__cause__)):
-        sys.exit(130)
-    if not isinstance(error, ImportError):
-        return sys.__excepthook__(kind, error, trace)
-    advice = f"{' '.join(str(error).split())}. Install what the first lines of this file list"
-    if "DLL load failed" in advice:
-        advice += ", and the Visual C++ runtime: winget install Microsoft.VCRedist.2015+.x64"
-    if "--json" in sys.argv:
-        versions = dict(script=__version__, python=sys.version.split()[0], platform=sys.platform)
-        print(json.dumps({"schema": 1, "versions": versions, "error": advice, "modes": []}))
-    print(f"error: {advice}", file=sys.stderr)
-    sys.exit(2)
-
-
-if __name__ == "__main__":
-    sys.excepthook = explain_failed_import
 
 import numpy as np
 import onnxruntime as ort
@@ -59,72 +39,180 @@ from onnxruntime import InferenceSession as Session
 from onnxruntime import SessionOptions as Settings
 
 Array = np.ndarray[Any, Any]
-Arrays = dict[str, Array]  # inputs or outputs, by name
-Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
+Device = Any  # one of ort.get_ep_devices()
 Options = dict[str, str]
+CACHE_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"
 
-# --- 1. Get the model -----------------------------------------------------------------------------
-
-HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-RESNET_NAME = "resnet50.onnx"
-RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
-RESNET_BYTES = 102_442_452
-RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
+# --- 1. Open a session ------------------------------------------------------------------------------------------------
 
 
-def download(url: str, target: Path, size: int, sha256: str) -> None:
-    """Raises OSError, and then leaves nothing behind."""
-    import requests
+def new_settings(dims: dict[str, int]) -> Settings:
+    """Each session needs its own. Pin every open dimension, or the compile moves to run(), once for each shape."""
+    settings = ort.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")  # for was_loaded()
+    for name, size in dims.items():
+        settings.add_free_dimension_override_by_name(name, size)
+    return settings
 
-    part, checksum = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part"), hashlib.sha256()
+
+def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
+    """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
+    settings.add_provider_for_devices([device], options)
+    session = ort.InferenceSession(model, settings, enable_fallback=0)
+    session.has_cache = bool(os.environ.get(CACHE_VARIABLE) or options.get("cache_dir"))  # for was_loaded()
+    return session
+
+
+# --- 2. Turn the cache on, in one of three ways -----------------------------------------------------------------------
+
+
+def with_cache_dir(model: str, settings: Settings, device: Device, options: Options, folder: str | Path) -> Session:
+    """The provider's option. It keeps one .mxr file in the folder for each input shape."""
+    path = str(subfolder_for(model, options, folder))
+    if is_umbrella(device.ep_metadata["library_path"]):  # it ends a path at its first space, unless that is in quotes
+        path = '"' + path.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    with cache_variable(""):
+        return open_session(model, settings, device, options | {"cache_dir": path})
+
+
+def with_env_var(model: str, settings: Settings, device: Device, options: Options, folder: str | Path) -> Session:
+    """The same cache, for code whose options you cannot change. No quoting gets a space in the path through."""
+    with cache_variable(str(subfolder_for(model, options, folder))):
+        return open_session(model, settings, device, options)
+
+
+def with_epcontext(
+    model: str, settings: Settings, device: Device, options: Options, folder: str | Path, embed: bool = False
+) -> Session:
+    """Compile once into a context model, and open that from then on. It has fixed shapes: use a folder for each."""
+    model = os.path.abspath(model)
+    context = subfolder_for(model, options, folder) / "model_ctx.onnx"
+    with cache_variable(""):
+        if context.exists():
+            return open_session(str(context), settings, device, options)
+        settings.add_session_config_entry("ep.context_enable", "1")
+        settings.add_session_config_entry("ep.context_file_path", context.name)
+        settings.add_session_config_entry("ep.context_embed_mode", "1" if embed else "0")
+        # That path cannot hold a space, so work from inside. Without cache_dir, some releases write no .mxr.
+        with contextlib.chdir(context.parent):
+            return open_session(model, settings, device, options | {"cache_dir": "."})
+
+
+def subfolder_for(model: str, options: Options, folder: str | Path) -> Path:
+    """The provider does not notice new weights, operators or precision. So give each version a folder of its own."""
+    digest = hashlib.sha256()
+    for path in [Path(model), *external_data(model)]:
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    variables = {name: value for name, value in os.environ.items() if name.startswith("ORT_MIGRAPHX_") and value}
+    variables.pop(CACHE_VARIABLE, None)
+    digest.update(json.dumps([options, variables], sort_keys=True).encode())
+    subfolder = Path(folder, digest.hexdigest()[:16])
+    subfolder.mkdir(parents=True, exist_ok=True)  # the provider does not, and fails after the whole compile
+    return subfolder
+
+
+def external_data(model: str) -> list[Path]:
+    """The files that hold a model's weights. Protobuf stores each as "location", a length in base 128, and a name."""
+    content = Path(model).read_bytes()
+    names = set()
+    for match in re.finditer(rb"\n\x08location\x12([\x80-\xff]*[\x00-\x7f])", content):
+        length = sum(byte % 128 * 128**place for place, byte in enumerate(match[1]))
+        names.add(os.fsdecode(content[match.end() : match.end() + length]))
+    files = [Path(model).parent / name for name in sorted(names)]
+    return [file for file in files if os.path.isfile(file)]  # a tensor, too, can be named "location"
+
+
+@contextlib.contextmanager
+def cache_variable(value: str) -> Iterator[None]:
+    """The variable overrules every other way to name a folder, unless it is empty. Set it, and then put it back."""
+    previous = os.environ.get(CACHE_VARIABLE)
+    os.environ[CACHE_VARIABLE] = value
     try:
-        with open(part, "xb") as file, requests.get(url, stream=True, timeout=(10, 30)) as response:
-            response.raise_for_status()
-            for chunk in response.iter_content(2**20):
-                checksum.update(chunk)
-                file.write(chunk)
-                done = file.tell()
-                if done > size:
-                    break
-                bar = "#" * (40 * done // size)
-                show_status(f"[{bar:40}] {done / 1e6:.0f} of {size / 1e6:.0f} MB")
-        if checksum.hexdigest() != sha256:
-            raise OSError("what arrived has the wrong SHA-256")
-        if not os.path.lexists(target):
-            rename(part, target)
+        yield
     finally:
-        show_status("")
-        part.unlink(missing_ok=True)
+        if previous is None:
+            del os.environ[CACHE_VARIABLE]
+        else:
+            os.environ[CACHE_VARIABLE] = previous
 
 
-def rename(old: Path, new: Path) -> Path:
-    """Windows refuses while a virus scanner has the file open, so try for a few seconds."""
-    for pause in (0.01, 0.1, 0.5, 1, 3):
-        with contextlib.suppress(PermissionError):
-            return old.replace(new)
-        time.sleep(pause)
-    return old.replace(new)
+# --- 3. Prove a load: a fast start is no proof, since the GPU compiler has a cache of its own -------------------------
 
 
-def show_status(text: str) -> None:
-    """One line that is overwritten in place, on a terminal only."""
-    if hasattr(sys.stderr, "isatty") and sys.stderr.isatty():
-        print(f"\r{text[:78]:78}\r", end="", file=sys.stderr, flush=True)
+def backdate(folder: str | Path) -> dict[Path, int]:
+    """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows."""
+    for file in Path(folder).rglob("*.mxr"):
+        earlier = file.stat().st_mtime - 60
+        os.utime(file, (earlier, earlier))
+    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
 
 
-# --- 2. Find AMD's plugin, register it and pick the GPU -------------------------------------------
+def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
+    """Ask after a run(). Untouched files show a load, once the other reasons for them are ruled out."""
+    if Path(os.environ.get(CACHE_VARIABLE) or folder).resolve() != Path(folder).resolve():
+        return False  # another folder may have served
+    if not all(any(subfolder.rglob("*.mxr")) for subfolder in Path(folder).glob("*/")):
+        return False  # a recipe saved nothing, as with disable_caching
+    parts = session.get_provider_graph_assignment_info()  # get_providers() lists even a provider that took no node
+    on_gpu = {node.op_type for part in parts if part.ep_name != "CPUExecutionProvider" for node in part.get_nodes()}
+    if not on_gpu or ("EPContext" in on_gpu and len(on_gpu) > 1):
+        return False  # the CPU ran it all, or nodes beside a context were compiled
+    if "EPContext" not in on_gpu and not getattr(session, "has_cache", True):
+        return False  # this session was given no folder
+    after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
+    return bool(before) and after == before
 
-LIBRARIES = ("amdgpu-ep", "migraphx-ep", "migraphx-backend")  # amdgpu-ep forwards to a back end
-PACKAGE_FAMILIES = (
+
+# --- 4. Compare outputs: two compiles may pick other kernels, so the last digits can differ ---------------------------
+
+# The relative error that is allowed, by the bits of the floating-point type.
+KERNEL_NOISE = {16: 5e-3, 32: 1e-4, 64: 1e-9}  # between two compiles
+DEVICE_NOISE = {16: 5e-2, 32: 1e-2, 64: 1e-2}  # between the GPU and the CPU
+VERDICTS = ["identical", "close", "inconclusive", "different"]  # from best to worst
+
+
+def compare(fresh: list[Array], other: list[Array], noise: dict[int, float]) -> str:
+    """The worst verdict of any output."""
+    verdicts = [compare_output(a, b, noise) for a, b in zip(fresh, other, strict=True) if a.size or b.size]
+    return max(verdicts, key=VERDICTS.index, default="inconclusive")
+
+
+def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
+    if (fresh.shape, fresh.dtype) != (other.shape, other.dtype):
+        return "different"
+    if fresh.dtype.kind != "f":  # whole numbers and text must be equal
+        return "identical" if np.array_equal(fresh, other) else "different"
+    differs = (fresh != other) & ~(np.isnan(fresh) & np.isnan(other))
+    if not differs.any():
+        return "identical" if np.isfinite(fresh).any() else "inconclusive"  # any program might give all NaN
+    with np.errstate(all="ignore"):  # a NaN or an infinity on one side fails the test below
+        allowed = noise[precision_of(fresh)]
+        values = fresh[differs].astype(float)
+        # A value near zero may be as far off as a typical one. But huge values, such as pixels, must not excuse it.
+        sizes = abs(fresh[np.isfinite(fresh) & (fresh != 0)])
+        typical = min(max(np.sqrt(np.mean(values**2)), np.quantile(sizes, 0.25) if sizes.size else 0), 4)
+        errors = abs(other[differs] - values) / np.maximum(abs(values), typical)
+        return "close" if np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 8 * allowed else "different"
+
+
+def precision_of(output: Array) -> int:
+    """A model that computes in fp16 often returns float32. Then it has many fractions, and all fit float16."""
+    fractions = np.unique(output[output % 1 > 0])
+    return 16 if len(fractions) >= 16 and np.all(fractions == fractions.astype(np.float16)) else 8 * output.itemsize
+
+
+# --- 5. Find AMD's plugin, register it and pick the GPU ---------------------------------------------------------------
+
+LIBRARIES = [
+    name for stem in ("amdgpu-ep", "migraphx-ep", "migraphx-backend") for name in (f"{stem}.dll", f"lib{stem}.so")
+]
+PACKAGE_FAMILIES = [
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
     "Microsoft.WinML.AMD.GPU.EP.2_8wekyb3d8bbwe",
     "Microsoft.WinML.AMD.GPU.EP.Framework.2_8wekyb3d8bbwe",
-)
-NO_PLUGIN = (
-    "Install AMD's Windows ML package (with mxr_cache beside this file, --install-ep does), "
-    "or give --ep-library the path of amdgpu-ep"
-)
+]
 
 
 def find_packages() -> list[Path]:
@@ -143,395 +231,263 @@ def find_packages() -> list[Path]:
     return [found[version] for version in sorted(found, reverse=True)]
 
 
-def find_libraries(folder: Path) -> list[Path]:
-    """AMD's libraries in a folder or a package, the preferred one first."""
-    names = [name for stem in LIBRARIES for name in (f"{stem}.dll", f"lib{stem}.so")]
-    files = [place / name for name in names for place in (folder, folder / "ExecutionProvider")]
-    return [file for file in files if file.is_file()]
-
-
 def find_plugin(given: str | Path | None) -> Path:
-    """The given library, or the one in the given folder, or the one in the newest package."""
+    """The given library, or the one in the given folder, or the one in the newest Windows ML package."""
     if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
-        raise RuntimeError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer")
+        raise RuntimeError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
     for place in [Path(given)] if given else find_packages():
-        for file in [place, *find_libraries(place)]:
-            if file.is_file():
+        inside = [folder / name for name in LIBRARIES for folder in (place, place / "ExecutionProvider")]
+        for file in [place, *inside]:
+            if file.name.lower() in LIBRARIES and file.is_file():
                 return file.absolute()
-    raise FileNotFoundError(f"AMD's plugin is not in {given or 'Windows ML'}. {NO_PLUGIN}")
+    raise FileNotFoundError(
+        f"AMD's plugin is not in {given or 'Windows ML'}. Give --ep-library the path of amdgpu-ep, or on Windows run "
+        "with --install-ep in a clone. To watch the modes with no GPU: python -m uv run tests/on_standin.py"
+    )
 
 
-def backend_of(library: Path) -> Path:
-    """Beside amdgpu-ep lies its MIGraphX back end, which also works by itself."""
-    return library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+def is_umbrella(library: str | Path) -> bool:
+    """amdgpu-ep forwards to a back end. The other libraries are the MIGraphX back end alone."""
+    return "amdgpu-ep" in Path(library).name.lower()
 
 
-def register(library: Path, name: str = "AMDGPUExecutionProvider") -> list[Device]:
-    """Load the plugin, once in a process. Returns an entry for each adapter that it lists."""
-
-    def is_ours(entry: Device) -> bool:
-        source = entry.ep_metadata.get("library_path")
-        return bool(source) and Path(source).resolve() == library.resolve()
-
-    if not any(map(is_ours, ort.get_ep_devices())):
-        ort.register_execution_provider_library(name, str(library.absolute()))
-    return list(filter(is_ours, ort.get_ep_devices()))
+def listed_gpus(library: Path) -> list[Device]:
+    listed = [gpu for gpu in ort.get_ep_devices() if "library_path" in gpu.ep_metadata]
+    return [gpu for gpu in listed if Path(gpu.ep_metadata["library_path"]).resolve() == library.resolve()]
 
 
-def adapter_number(entry: Device) -> int:
-    return int(entry.device.metadata.get("DxgiAdapterNumber", 0))
+def adapter_number(gpu: Device) -> int:
+    return int(gpu.device.metadata.get("DxgiAdapterNumber", 0))
 
 
 def pick_gpu(library: Path) -> tuple[Device, Options]:
-    """Take the lowest adapter, not the first: a virtual display mirrors the GPU, and that fails."""
-    umbrella = "amdgpu-ep" in library.name.lower()
-    entries = register(library) if umbrella else register(library, "MIGraphXExecutionProvider")
-    if not entries:
-        raise RuntimeError("it lists no GPU. Check the driver")
-    gpu = min(entries, key=adapter_number)
-    if umbrella:  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
+    """Take the lowest adapter, not the first: a virtual display can list a copy of the GPU, which fails."""
+    if not listed_gpus(library):  # a process can register it only once
+        name = "AMDGPUExecutionProvider" if is_umbrella(library) else "MIGraphXExecutionProvider"
+        ort.register_execution_provider_library(name, str(library.absolute()))
+    gpus = listed_gpus(library)
+    if not gpus:
+        raise RuntimeError("AMD's plugin lists no GPU. Check the driver.")
+    gpu = min(gpus, key=adapter_number)
+    if is_umbrella(library):  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
         return gpu, {"profile": "migraphx", "device_id": str(adapter_number(gpu))}
-    return gpu, {"device_id": str(entries.index(gpu))}  # a back end lists them in HIP's order
+    return gpu, {"device_id": str(gpus.index(gpu))}  # a back end lists them in HIP's order
 
 
-# --- 3. Open a session, with the cache on in one of three ways ------------------------------------
+# --- 6. Get the model -------------------------------------------------------------------------------------------------
 
-CACHE_DIR_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"
-
-
-def new_settings(dims: dict[str, int]) -> Settings:
-    """Each session needs its own. Unpinned dimensions move the compile to run(), for each shape."""
-    settings = ort.SessionOptions()
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")  # for step 4
-    for name, size in dims.items():
-        settings.add_free_dimension_override_by_name(name, size)
-    return settings
+HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
+RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
 
 
-def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
-    """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
-    if isinstance(device, str):
-        return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
-    settings.add_provider_for_devices([device], options)
-    return ort.InferenceSession(model, settings, enable_fallback=0)
+def download_resnet(target: Path) -> None:
+    """The file gets its name only when it is whole, and never replaces another."""
+    import requests  # here, so that the recipes do not need it
+
+    say(f"Downloading {target} from the ONNX Model Zoo...")
+    part = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part")
+    digest = hashlib.sha256()
+    try:
+        with open(part, "xb") as file, requests.get(RESNET_URL, stream=True, timeout=30) as response:
+            response.raise_for_status()
+            for chunk in response.iter_content(2**20):
+                digest.update(chunk)
+                file.write(chunk)
+                if sys.stderr.isatty():
+                    print(f"{file.tell() / 1e6:.0f} of 102 MB", end="\r", file=sys.stderr, flush=True)
+        if digest.hexdigest() != RESNET_SHA256:
+            raise OSError("what arrived has the wrong SHA-256")
+        if not os.path.lexists(target):
+            part.rename(target)
+    except OSError as error:
+        raise OSError(f"The download failed: {error}. Save {RESNET_URL} as {target}, or give any --model.") from error
+    finally:
+        part.unlink(missing_ok=True)
 
 
-def with_cache_dir(
-    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
-    option: str = "cache_dir",
-) -> Session:  # fmt: skip
-    """The provider keeps one .mxr file in the folder for each model and input shape."""
-    folder = str(folder)
-    if not folder.startswith('"'):  # a name that is quoted already goes through as it is
-        Path(folder).mkdir(parents=True, exist_ok=True)  # or the whole compile ends in an error
-        library = "" if isinstance(device, str) else device.ep_metadata.get("library_path", "")
-        if "amdgpu-ep" in Path(library).name.lower():  # it ends a bare path at its first space
-            folder = '"' + folder.replace("\\", "\\\\").replace('"', '\\"') + '"'
-    return open_session(model, settings, device, options | {option: folder})
+# --- 7. Make each start in a new process, as a restart of an application would ----------------------------------------
+
+MODES: dict[str, Callable[..., Session]] = {
+    "cache_dir": with_cache_dir,
+    "env_var": with_env_var,
+    "epcontext": with_epcontext,
+}
 
 
-def with_env_var(
-    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
-    name: str = CACHE_DIR_VARIABLE,
-) -> Session:  # fmt: skip
-    """The same cache, for code that you cannot change. No quoting gets a space through."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    os.environ[name] = str(folder)  # until it is unset, it overrules both other modes
-    return open_session(model, settings, device, options)
-
-
-def with_epcontext(
-    model: str, settings: Settings, device: Device, options: Options, folder: str | Path,
-    embed: bool = False, amd: bool = True,
-) -> Session:  # fmt: skip
-    """Compile once into a context model; from then on open that, and ignore `model`.
-
-    So use one folder for each model and shape, and pin every dimension. `amd` is the vendor.
-    """
-    context = os.path.join(folder, "model_ctx.onnx")
-    if os.path.exists(context):
-        return open_session(context, settings, device, options)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    if amd and re.search(r"[^!-~]", context):  # a space or non-ASCII letter: work from inside
-        model = os.path.abspath(model)
-        with contextlib.chdir(folder):
-            return with_epcontext(model, settings, device, options, ".", embed)
-    settings.add_session_config_entry("ep.context_enable", "1")
-    settings.add_session_config_entry("ep.context_file_path", context)
-    settings.add_session_config_entry("ep.context_embed_mode", str(int(embed)))
-    if amd:  # without cache_dir, some releases write no .mxr and leave a model that cannot load
-        return with_cache_dir(model, settings, device, options, folder)
-    return open_session(model, settings, device, options)
-
-
-MODES: Any = {"cache_dir": with_cache_dir, "env_var": with_env_var, "epcontext": with_epcontext}
-
-# --- 4. Prove a load: a fast start is no proof, since the GPU compiler has a cache of its own -----
-
-
-def backdate(folder: str | Path) -> dict[Path, int]:
-    """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows."""
-    for file in Path(folder).rglob("*.mxr"):
-        earlier = file.stat().st_mtime - 60
-        os.utime(file, (earlier, earlier))
-    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
-
-
-def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
-    """Ask after a run(). Files also stay untouched if the CPU ran it, or another folder served."""
-    if Path(os.environ.get(CACHE_DIR_VARIABLE) or folder).resolve() != Path(folder).resolve():
-        return False
-    parts = session.get_provider_graph_assignment_info()  # get_providers() lists even an idle one
-    on_gpu = [part for part in parts if part.ep_name != "CPUExecutionProvider"]
-    operators = {node.op_type for part in on_gpu for node in part.get_nodes()}
-    if "EPContext" in operators and len(operators) > 1:  # the others were compiled
-        return False
-    after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
-    return bool(operators and before and after == before)
-
-
-# --- 5. Compare outputs: two compiles may pick other kernels, so the last digits can differ -------
-
-# The relative error that is allowed, by the bytes of a floating-point number.
-KERNEL_NOISE = {2: 5e-3, 4: 1e-4, 8: 1e-9}  # between two compiles
-DEVICE_NOISE = {2: 5e-2, 4: 1e-2, 8: 1e-2}  # between the GPU and the CPU
-VERDICTS = ("identical", "close", "inconclusive", "different")  # from best to worst
-
-
-def computed_in_half(values: Array) -> bool:
-    """With its fp16 switch the plugin still returns float32, but every fraction fits float16."""
-    sample = values.ravel()[:: values.size // 10_000 + 1].real
-    fractions = sample[(abs(sample) < 2048) & (sample != np.round(sample))]
-    return len(np.unique(fractions)) >= 16 and bool(np.all(fractions == np.float16(fractions)))
-
-
-def is_close(a: Array, b: Array, noise: float) -> bool:
-    """Where two finite arrays differ, they do by `noise` on average, and 8 times that at most."""
-    if np.array_equal(a, b):
-        return True
-    wide = np.result_type(a, np.float32)
-    sizes, gaps = abs(a[a != b].astype(wide)), abs(a[a != b].astype(wide) - b[a != b])
-    # A value near zero may be as far off as an ordinary one. Huge ones must not excuse the rest.
-    typical = float(np.quantile(abs(a[a != 0].astype(wide)), 0.25)) if a.any() else 0
-    average = np.sqrt(np.mean(np.square(sizes, dtype=float)))
-    errors = gaps / np.maximum(sizes, np.clip(average, typical, max(10 * typical, 4)))
-    return bool(np.sqrt(np.mean(errors**2)) <= noise and errors.max() <= 8 * noise)
-
-
-def compare(a: Array, b: Array, noise: dict[int, float] = KERNEL_NOISE, half: bool = False) -> str:
-    """One of VERDICTS. `half` says that the model computes in fp16, whatever it returns."""
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return "different"
-    if a.dtype.kind not in "fc" or not a.size:  # whole numbers and text must be equal
-        return "identical" if np.array_equal(a, b) else "different"
-    finite = np.isfinite(a) & np.isfinite(b)
-    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return "different"
-    if not finite.all():
-        a, b = a[finite], b[finite]
-    if not a.size:  # all NaN, as any program might give
-        return "inconclusive"
-    bits = f"u{a.real.itemsize}"
-    if np.array_equal(a.ravel().view(bits), b.ravel().view(bits)):
-        return "identical"
-    precision = 2 if half or (computed_in_half(a) and computed_in_half(b)) else a.real.itemsize
-    with np.errstate(all="ignore"):  # a difference may overflow
-        return "close" if is_close(a, b, noise[precision]) else "different"
-
-
-def compare_all(expected: Arrays, actual: Arrays, noise: dict[int, float], half: bool) -> str:
-    if not any(array.size for array in expected.values()):
-        return "inconclusive"
-    verdicts = [compare(expected[name], actual[name], noise, half) for name in expected]
-    return max(verdicts, key=VERDICTS.index)
-
-
-def find_exchanged(cpu: Arrays, gpu: Arrays, noise: dict[int, float], half: bool) -> list[str]:
-    """AMD's plugin can return a model's outputs under each other's names."""
-
-    def alike(ours: str, theirs: str) -> bool:
-        return compare(cpu[theirs], gpu[ours], noise, half) != "different"
-
-    wrong = [name for name in cpu if not alike(name, name)]
-    return [name for name in wrong if any(alike(name, other) for other in wrong)]
-
-
-# --- 6. Make each start in a new process, as a restart of an application would --------------------
+class Job(NamedTuple):
+    model: str
+    dims: dict[str, int]
+    inputs: dict[str, Array]
 
 
 class Start(NamedTuple):
-    outputs: Arrays
-    seconds: float  # until they came
+    outputs: list[Array]
+    seconds: float
     loaded: bool
     gpus: list[str]  # the one that was used comes first
 
 
-def start_on_cpu(model: str) -> tuple[Arrays, dict[str, int], Arrays]:
-    """Random inputs, a size of 1 for each dimension that the model leaves open, and the outputs."""
-    session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+def start_on_cpu(model: str) -> tuple[Job, list[Array]]:
+    """Make random inputs, with a size of 1 for each open dimension, and get the CPU's outputs for them."""
+    try:
+        session = ort.InferenceSession(model, providers=["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:  # onnxruntime's errors have no narrower base class
+        raise RuntimeError(f"it is no ONNX model that opens here. Download or export it again. {error}") from error
     dims = {dim: 1 for spec in session.get_inputs() for dim in spec.shape if isinstance(dim, str)}
-    feed, random = {}, np.random.default_rng(0)
+    random = np.random.default_rng(0)
+    inputs = {}
     for spec in session.get_inputs():
+        kind = re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", spec.type)
+        if not kind:
+            raise RuntimeError(f"this script cannot make an input of {spec.type}. The checker takes --inputs.")
         shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
-        if not re.fullmatch(r"tensor\((float(16)?|double|bool|u?int\d\d?)\)", spec.type):
-            raise RuntimeError(f"this script cannot make an input of {spec.type}")
-        dtype = "float32" if spec.type == "tensor(float)" else spec.type[len("tensor(") : -1]
-        feed[spec.name] = np.asarray(random.uniform(1, 2, shape), dtype)
-    return feed, dims, run(session, feed)
+        inputs[spec.name] = random.uniform(1, 2, shape).astype("float32" if kind[1] == "float" else kind[1])
+    try:
+        return Job(model, dims, inputs), [np.atleast_1d(output) for output in session.run(None, inputs)]
+    except Exception as error:
+        raise RuntimeError(f"{error} (Each open dimension was 1. The checker takes --dim and --inputs.)") from error
 
 
-def start_on_gpu(library: Path, model: str, feed: Arrays, dims: dict[str, int], mode: str) -> Start:
-    """An empty mode means no cache."""
-    os.environ.pop(CACHE_DIR_VARIABLE, None)  # a leftover one would overrule every mode
+def start_on_gpu(library: Path, job: Job, mode: str) -> Start:
+    """The mode is "fresh" or one of MODES. It also names the folder: a relative path has no space in it."""
     gpu, options = pick_gpu(library)
-    folder = mode or "none"  # a short relative name works in every mode, whatever the path above it
-    before, began = backdate(folder), time.perf_counter()
-    if mode:
-        session = MODES[mode](model, new_settings(dims), gpu, options, folder)
+    before = backdate(mode)
+    began = time.perf_counter()
+    if mode == "fresh":
+        session = open_session(job.model, new_settings(job.dims), gpu, options)
     else:
-        session = open_session(model, new_settings(dims), gpu, options)
-    outputs = run(session, feed)
+        session = MODES[mode](job.model, new_settings(job.dims), gpu, options, mode)
+    outputs = [np.atleast_1d(output) for output in session.run(None, job.inputs)]  # MIGraphX has no scalars
     seconds = time.perf_counter() - began
-    listed = sorted(register(library), key=adapter_number)
-    gpus = [f"{e.device.metadata.get('Description')}, adapter {adapter_number(e)}" for e in listed]
-    return Start(outputs, seconds, was_loaded(session, folder, before), gpus)
+    gpus = sorted(listed_gpus(library), key=adapter_number)
+    names = [f"{gpu.device.metadata.get('Description', 'AMD')}, adapter {adapter_number(gpu)}" for gpu in gpus]
+    return Start(outputs, seconds, was_loaded(session, mode, before), names)
 
 
-def run(session: Session, feed: Arrays) -> Arrays:
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, map(np.asarray, session.run(names, feed)), strict=True))
+def prepare_process(work: str) -> None:
+    os.chdir(work)
+    os.environ.pop(CACHE_VARIABLE, None)  # with a leftover one, the fresh compile would be a load
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C does not wait for the compile
+    ort.set_default_logger_severity(4)  # errors come back as exceptions, and the log would repeat them unescaped
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def in_new_process(what: str, work: str, start: Any, *arguments: object) -> Any:
-    """Call one of the starts above in the folder `work`. A crash too becomes a RuntimeError."""
-    print(f"{what}...", file=sys.stderr, flush=True)
-    Path(work, "call").write_bytes(pickle.dumps((start.__name__, arguments)))
-    Path(work, "answer").unlink(missing_ok=True)
-    if getattr(sys, "frozen", False):  # a PyInstaller build has no Python to start
-        from unittest.mock import patch
-
-        with patch.dict(os.environ):  # which puts it back afterwards
-            child_main(work)
-    else:
-        code = "import runpy, sys; sys.tracebacklimit = 0; "
-        code += "runpy.run_path(sys.argv[1])['child_main'](sys.argv[2])"
-        child = subprocess.run([sys.executable, "-Pc", code, __file__, work], capture_output=True)
-    if not Path(work, "answer").exists():
-        ending = "failed" if child.returncode == 1 else f"crashed with status {child.returncode}"
-        # Leave out onnxruntime's warnings and its colour codes.
-        printed = re.sub(r".*\[W:.*|\x1b.*?m", "", child.stderr.decode(errors="replace"))
-        raise RuntimeError(f"{what} {ending}: {' '.join(printed.split())[-500:]!a}")
-    return pickle.loads(Path(work, "answer").read_bytes())
+def exit_with_parent() -> None:
+    """If the script is killed, its worker would otherwise wait for ever."""
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
 
 
-def child_main(work: str) -> None:
-    """The other end of in_new_process(). It sends a plain tuple: the parent lacks our classes."""
-    name, arguments = pickle.loads(Path(work, "call").read_bytes())
-    with contextlib.chdir(work):
-        Path("part").write_bytes(pickle.dumps(tuple(globals()[name](*arguments))))
-        rename(Path("part"), Path("answer"))
+def in_new_process(step: str, work: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the function in the folder `work`. An error or a crash becomes a RuntimeError that names the step."""
+    say(f"{step}...")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process, (work,)) as pool:
+        result = pool.submit(function, *arguments)
+        if error := result.exception():
+            raise RuntimeError(f"{step} failed: {' '.join(str(error).split())}")
+        return result.result()
 
 
-# --- 7. Put it together ---------------------------------------------------------------------------
+# --- 8. Put it together -----------------------------------------------------------------------------------------------
 
 
-def try_modes(model: str, library: Path, work: str) -> bool:
-    """Print a line for each mode. Returns whether they all work."""
-    feed, dims, on_cpu = in_new_process(f"Running {model} on the CPU", work, start_on_cpu, model)
+def say(text: str, result: bool = False) -> None:
+    """Results go to stdout. Names in a model are anybody's text, so escape whatever could steer a terminal."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    print(text, file=sys.stdout if result else sys.stderr, flush=True)
 
-    def start(what: str, mode: str = "") -> Start:
-        return Start(*in_new_process(what, work, start_on_gpu, library, model, feed, dims, mode))
 
-    backend = backend_of(library)
+def shell_command(words: list[str]) -> str:
+    """For PowerShell on Windows, which doubles a quote, curly ones too. For a POSIX shell elsewhere."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return "& " + " ".join("'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" for word in words)
+
+
+def compile_fresh(library: Path, job: Job, work: str) -> tuple[Path, Start]:
+    """From 1.31, onnxruntime refuses amdgpu-ep on a PC with two adapters. The back end beside it works alone."""
     try:
-        fresh = start(f"Compiling with {library}")
-    except RuntimeError as error:  # as from onnxruntime 1.31, on a PC with two adapters
-        if backend.name == library.name.lower() or not backend.exists():
-            raise
-        print(f"{error}. Its back end often works by itself.", file=sys.stderr)
-        library = backend
-        fresh = start(f"Compiling with {library}")
-    print(f"GPU: {'. Not used: '.join(fresh.gpus)}. To pick another, the checker has --device.")
-    half = any(computed_in_half(a) for a in fresh.outputs.values() if a.dtype.kind == "f")
-    verdict = compare_all(on_cpu, fresh.outputs, DEVICE_NOISE, half)
-    doubt = ". Do not trust this GPU's answers yet" if verdict == "different" else ""
-    print(f"Fresh compile: {fresh.seconds:.2f} s, outputs vs CPU: {verdict}{doubt}")
-    if exchanged := find_exchanged(on_cpu, fresh.outputs, DEVICE_NOISE, half):
-        print(f"These outputs came back under each other's names, cached or not: {exchanged!a}")
-    working = 0
-    for mode in MODES:
-        try:
-            cold, warm = (start(f"The {which} start of {mode}", mode) for which in ("cold", "warm"))
-        except RuntimeError as error:
-            print(f"{mode:<10} loaded from disk: NO   {error}")
-            continue
-        verdict = compare_all(fresh.outputs, warm.outputs, KERNEL_NOISE, half=False)
-        line = f"{mode:<10} loaded from disk: {'yes' if warm.loaded else 'NO':<4} outputs vs fresh:"
-        print(f"{line} {verdict:<12} cold {cold.seconds:.2f} s, warm {warm.seconds:.2f} s")
-        working += warm.loaded and verdict in ("identical", "close")
-    return working == len(MODES)
+        return library, in_new_process(f"Compiling with {library}", work, start_on_gpu, library, job, "fresh")
+    except RuntimeError as error:
+        backend = library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
+        if not is_umbrella(library) or not backend.exists():
+            raise RuntimeError(f"{error} (Update AMD's package and the driver, or see Troubleshooting.)") from error
+        say(f"{error} (Trying its back end alone.)")
+        return compile_fresh(backend, job, work)
 
 
-def demo(model: str | Path, library: str | Path | None = None) -> None:
-    """The example, from Python. Raises OSError or RuntimeError where nothing can be checked."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
-        try_modes(str(Path(model).absolute()), find_plugin(library), work)
-
-
-def run_example(model: Path, given: str | None) -> tuple[int, str]:
-    """The example, as a command. Returns the exit code, and what went wrong."""
+def try_mode(mode: str, library: Path, job: Job, fresh: Start, work: str) -> bool:
     try:
-        if model.name == RESNET_NAME and not os.path.lexists(model):
-            print(f"Downloading {RESNET_NAME} from the ONNX Model Zoo...", file=sys.stderr)
-            download(RESNET_URL, model, RESNET_BYTES, RESNET_SHA256)
-    except OSError as error:
-        return 2, f"The download failed: {error}. Save {RESNET_URL} as {model}, or use any model"
+        cold = in_new_process(f"The cold start of {mode}", work, start_on_gpu, library, job, mode)
+        warm = in_new_process(f"The warm start of {mode}", work, start_on_gpu, library, job, mode)
+    except RuntimeError as error:
+        if shutil.disk_usage(work).free < 2**20:  # the provider's error does not tell
+            say(f"error: The disk that holds {work} is full. Free some space, or set TMPDIR to another disk.")
+            sys.exit(2)
+        say(f"{mode:<10} loaded from disk: NO   {error}", result=True)
+        return False
+    verdict = compare(fresh.outputs, warm.outputs, KERNEL_NOISE)
+    line = f"{mode:<10} loaded from disk: {'yes' if warm.loaded else 'NO':<4} outputs vs fresh: {verdict:<12}"
+    say(f"{line} cold {cold.seconds:.2f} s, warm {warm.seconds:.2f} s", result=True)
+    return warm.loaded and verdict in ("identical", "close")
+
+
+def run_example(model: Path, library: Path, work: str) -> bool:
+    """Returns whether all holds. Raises OSError or RuntimeError where nothing can be checked."""
+    if not model.is_file():
+        raise FileNotFoundError(f"There is no file {model}. Give --model the path of an .onnx file.")
+    job, cpu_outputs = in_new_process(f"Running {model} on the CPU", work, start_on_cpu, str(model.absolute()))
+    library, fresh = compile_fresh(library, job, work)
+    verdict = compare(fresh.outputs, cpu_outputs, DEVICE_NOISE)
+    say(f"GPU: {'. Not used: '.join(fresh.gpus)}. To pick another, the checker has --device.", result=True)
+    say(f"Fresh compile: {fresh.seconds:.2f} s, outputs vs CPU: {verdict}", result=True)
+    if verdict == "different":
+        say("They are wrong or exchanged, unless the model is quantized or random. The checker can tell.", result=True)
+    working = [try_mode(mode, library, job, fresh, work) for mode in MODES]
+    return all(working) and verdict in ("identical", "close")
+
+
+def main(argv: list[str]) -> int:
+    package = importlib.util.find_spec("mxr_cache")
+    has_checker = bool(package and package.origin)  # a mere folder of that name has no origin
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help=not has_checker)
+    parser.add_argument("--model", type=os.path.expanduser, default="resnet50.onnx")
+    parser.add_argument("--ep-library", type=os.path.expanduser)
+    flags, other_flags = parser.parse_known_args(argv)
+    if other_flags and has_checker:
+        return run_checker(argv, download=True)
+    if other_flags:
+        say(f"error: {other_flags[0]} is for the checker. Run it in a clone, as the README shows.")
+        return 2
+    model = Path(flags.model)
+    tried_download = False
     try:
-        library = find_plugin(given)
-        if not any(name in library.name.lower() for name in LIBRARIES):
-            return 2, f"{library} is not AMD's plugin. {NO_PLUGIN}"
+        library = find_plugin(flags.ep_library)
+        if model.name == "resnet50.onnx" and not os.path.lexists(model):
+            tried_download = True
+            download_resnet(model)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
-            if try_modes(str(model.absolute()), library, work):
-                return 0, ""
-        return 1, "Not every mode is shown to work. After a NO, look for ORT_MIGRAPHX_* variables"
+            if run_example(model, library, work):
+                return 0
     except (OSError, RuntimeError) as error:
-        return 2, str(error)
+        say(str(error) if has_checker else f"error: {error}")
+        return run_checker(argv, download=not tried_download) if has_checker else 2
+    say("Not all holds. With the project's folder mxr_cache beside this file, the checker says why:", result=True)
+    say(shell_command([sys.executable, sys.argv[0], *argv, "--provider", "amdgpu"]), result=True)
+    return 1
 
 
-# --- 8. For anything rarer, hand over to the package mxr_cache, if it is there --------------------
+def run_checker(argv: list[str], download: bool) -> int:
+    """The package mxr_cache takes every other flag, and also runs with no AMD GPU."""
+    from mxr_cache.cli import run
 
-__all__ = [  # noqa: F822 (those that this file lacks come from the package)
-    "NotCached", "UserError", "__version__", "cached_session", "demo", "main", "open_session",
-    "with_cache_dir", "with_dml_export", "with_env_var", "with_epcontext", "with_optimized_model",
-]  # fmt: skip
-GET_PACKAGE = "copy the project's folder mxr_cache beside this file, or `pip install .` in a clone"
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not importlib.util.find_spec("mxr_cache"):
-        raise ImportError(f"{name} is in the package mxr_cache: {GET_PACKAGE}.")
-    import mxr_cache
-
-    return getattr(mxr_cache, name)
+    return run(argv, download=download)
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore
-    has_checker = bool(importlib.util.find_spec("mxr_cache"))
-    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False, add_help=not has_checker)
-    parser.add_argument("--model", type=os.path.expanduser, default=RESNET_NAME)
-    parser.add_argument("--ep-library", type=os.path.expanduser)
-    flags, others = parser.parse_known_args()
-    if others and has_checker:
-        sys.exit(__getattr__("main")())
-    code, problem = 2, f"{others!a} is for the checker: {GET_PACKAGE}"
-    if not others:
-        code, problem = run_example(Path(flags.model), flags.ep_library)
-    if code and has_checker:
-        print(f"{problem}\nThe checker in mxr_cache takes over.", file=sys.stderr)
-        code = __getattr__("main")()
-    elif code:
-        print(f"error: {problem}", file=sys.stderr)
-    sys.exit(code)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,18 +1,22 @@
-"""The script, copied alone into an empty folder, where it can import none of the package's requirements."""
+"""The script as a command, copied alone into a folder where it can import none of the package's requirements."""
 
+import os
 import re
+import shlex
 import shutil
+import signal
+import sys
 from pathlib import Path
 
-import numpy as np
+import psutil
 import pytest
 from support import harness, models
-from support.harness import CPU, ODD, SCRIPT, contents, finish, programs, spawn
+from support.harness import ODD, SCRIPT, contents, finish, posix, programs, spawn, wait_for
 
 MODES = ("cache_dir", "env_var", "epcontext")
 ALONE = """
 import os, runpy, sys
-sys.modules.update(dict.fromkeys(["xxhash", "filelock", "mxr_cache"]))
+sys.modules.update(dict.fromkeys(["xxhash", "filelock", "onnx", "platformdirs", "mxr_cache"]))
 before = dict(os.environ), os.getcwd(), sorted(os.listdir())
 try:
     runpy.run_path("my copy.py", run_name="__main__")
@@ -25,128 +29,125 @@ def lines_of(result):
     return re.findall(r"^(\w+) +loaded from disk: (\w+) +(?:outputs vs fresh: (\w+))?", result.out, re.MULTILINE)
 
 
-@pytest.fixture
-def alone():
+def start_alone(backend, model, *flags, **popen):
     shutil.copy(SCRIPT, "my copy.py")
-
-    def run(backend, model, *flags):
-        library = ["--ep-library", backend.library] if backend.library else []
-        result = finish(spawn(backend, "-c", ALONE, "--model", model, *library, *flags))
-        assert "Traceback" not in result.err, result.err
-        return result
-
-    return run
+    return spawn(backend, "-c", ALONE, "--model", model, "--ep-library", backend.library, *flags, **popen)
 
 
-@pytest.mark.quick
+def alone(backend, model, *flags):
+    result = finish(start_alone(backend, model, *flags))
+    assert "Traceback" not in result.err, result.err
+    return result
+
+
 @pytest.mark.windows
 @pytest.mark.version
-def test_it_shows_three_loads_and_leaves_all_as_it_was(alone, each_amd, tmp_path):
-    model, temp = models.dense(tmp_path / "my models" / "model.onnx", batch="N"), tmp_path / ODD
+def test_it_shows_three_loads_and_leaves_all_as_it_was(amd, tmp_path):
+    model, temp = models.dense(tmp_path / "my models" / "model.onnx", batch="N", external=True), tmp_path / ODD
     for folder in (temp, tmp_path / "theirs"):
         folder.mkdir()
     env = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], temp) | {"ORT_MIGRAPHX_CACHE_DIR": tmp_path / "theirs"}
-    result = alone(each_amd.with_env(**env), model.relative_to(tmp_path))
+    result = alone(amd.with_env(**env), model.relative_to(tmp_path))
     lines = lines_of(result)
     assert [line[:2] for line in lines] == [(mode, "yes") for mode in MODES] and result.code == 0, result.err
     assert {line[2] for line in lines} <= {"identical", "close"} and not programs(tmp_path)
     assert len(re.findall(r"cold [\d.]+ s, warm [\d.]+ s", result.out)) == 3 and not contents(temp)
+    assert (amd.events("compile"), amd.events("load")) == (4, 3)
 
 
-@pytest.mark.parametrize(
-    ("switches", "loaded", "outputs"),
-    [
-        ({"STANDIN_GPUS": "1m,0", "STANDIN_ONNXRUNTIME": "1.30.1", "STANDIN_ARCH": "gfx1030"}, "yes", "identical"),
-        pytest.param({"ORT_MIGRAPHX_FORCE_RECOMPILE": "1"}, "NO", "identical", marks=pytest.mark.quick),
-        ({"ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING": "1"}, "NO", "identical"),
-        ({"STANDIN_UNSUPPORTED": "MatMul,Relu"}, "NO", "identical"),
-        ({"STANDIN_FAULT": "last_bits:load"}, "yes", "close"),
-        ({"STANDIN_FAULT": "wrong:load"}, "yes", "different"),
-        ({"STANDIN_FAULT": "crash:load"}, "NO", ""),
-    ],
-)
-def test_each_verdict_can_come_out_the_other_way(alone, standin, model, switches, loaded, outputs):
-    result = alone(standin.with_env(**switches), model)
-    assert lines_of(result)[:2] == [(mode, loaded, outputs) for mode in MODES[:2]]
-    assert result.code == (0 if loaded == "yes" and outputs != "different" else 1)
+def test_a_crash_on_loading_is_a_no_and_the_last_line_is_the_checkers_command(standin, tmp_path):
+    model = models.dense(tmp_path / "it's $(my) model.onnx")
+    result = alone(standin.with_env(STANDIN_FAULT="crash:load"), model)
+    assert lines_of(result) == [(mode, "NO", "") for mode in MODES] and result.code == 1
+    flags = ["--model", str(model), "--ep-library", str(standin.library), "--provider", "amdgpu"]
+    command = result.out.splitlines()[-1].removeprefix("& ").replace("it''s", "it'\\''s")  # from PowerShell's spelling
+    assert shlex.split(command) == [sys.executable, "my copy.py", *flags]
 
 
-def test_outputs_that_are_all_nan_prove_nothing(alone, standin, tmp_path):
-    result = alone(standin, models.dense(tmp_path / "model.onnx", ops=["Abs", "Exp", "Neg", "Sqrt"]))
-    assert result.code == 1 and {line[2] for line in lines_of(result)} == {"inconclusive"}
+def test_a_crash_of_the_first_compile_is_one_message(standin, model):
+    result = alone(standin.with_env(STANDIN_FAULT="crash:compile"), model)
+    assert result.code == 2 and result.err.count("\nerror: ") == 1 and not result.out
+    assert re.match("error: Compiling with .* terminated abruptly.*Update AMD's package", result.err.splitlines()[-1])
 
 
-def test_where_onnxruntime_refuses_the_umbrella_its_back_end_serves(alone, standin, model):
+@pytest.mark.windows
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\noid sha256:79\nsize 1\n"])
+def test_a_file_that_is_no_model_is_one_message_and_is_kept(standin, model, content):
+    model.write_bytes(content)
+    result = alone(standin, model)
+    assert result.code == 2 and result.err.count("\nerror: ") == 1 and model.read_bytes() == content
+    assert re.search("no ONNX model.*Download or export it again", result.err.splitlines()[-1])
+    assert "\0" not in result.err
+
+
+def test_names_cannot_steer_the_terminal(standin):
+    """The node fails as it runs, which onnxruntime also logs, under the node's name."""
+    nodes = [models.node("Gather", ["x", "row"], ["y"], name="node\x1b]0;title\x07")]
+    inputs = [models.tensor("x", models.FLOAT, [1, 4]), models.tensor("row", 7, [1])]
+    name = "model.onnx" if os.name == "nt" else "\x1b[2J.onnx"
+    result = alone(standin, models.save(Path(name), nodes, inputs, [models.tensor("y", models.FLOAT, None)]))
+    assert result.code == 2 and r"node\x1b]0;title\x07" in result.err and "\x1b" not in result.out + result.err
+
+
+def test_a_library_that_is_damaged_is_one_message(standin, model):
+    standin.library.write_text("not a library")
+    result = alone(standin, model)
+    assert result.code == 2 and result.err.count("\nerror: ") == 1
+    assert "Update AMD's package" in result.err.splitlines()[-1]
+
+
+def test_where_onnxruntime_refuses_the_umbrella_its_back_end_serves(standin, model):
     harness.standin(standin.library.parent, "migraphx-backend")
     result = alone(standin.with_env(STANDIN_GPUS="1m,0", STANDIN_ONNXRUNTIME="1.32.0"), model)
     assert result.code == 0 and standin.events("backend on adapter 0") == 7 and standin.events("compile") == 4
 
 
-def test_it_says_which_gpu_it_took(alone, standin, model):
-    result = alone(standin.with_env(STANDIN_GPUS="1,0i", STANDIN_ONNXRUNTIME="1.30.1"), model)
-    assert re.search(r"^GPU: .*integrated.*adapter 0\. Not used: .*adapter 1.*--device", result.out, re.MULTILINE)
+@posix
+def test_ctrl_c_ends_a_compile_and_leaves_nothing(standin, model, tmp_path):
+    (temp := tmp_path / "temp").mkdir()
+    backend = standin.with_env(STANDIN_FAULT="hang:compile", STANDIN_PIDS=tmp_path / "plugin" / "pids", TMPDIR=temp)
+    process = start_alone(backend, model, start_new_session=True)
+    started = wait_for((tmp_path / "plugin" / "pids").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    result = finish(process)
+    compiler = int((tmp_path / "plugin" / "pids").read_text().split()[0])
+    assert started and result.code == 130 and not psutil.pid_exists(compiler) and not os.listdir(temp)
 
 
-@pytest.mark.parametrize(
-    ("fault", "content", "words"), [("crash:compile", None, "crashed"), ("", b"", "CPU failed"), ("", b"<html>", "CPU")]
-)
-def test_a_crash_or_a_bad_model_is_one_message(alone, standin, model, fault, content, words):
-    if content is not None:
-        model.write_bytes(content)
-    result = alone(standin.with_env(STANDIN_FAULT=fault), model)
-    assert result.code == 2 and result.err.count("error: ") == 1 and words in result.err.splitlines()[-1]
+@posix
+def test_the_compiling_process_ends_when_the_script_is_killed(standin, model, tmp_path):
+    pids = tmp_path / "plugin" / "pids"
+    backend = standin.with_env(STANDIN_FAULT="hang:compile", STANDIN_PIDS=pids, TMPDIR=tmp_path)
+    with start_alone(backend, model) as process:
+        assert wait_for(pids.exists)
+        compiler, its_helper = (psutil.Process(int(pid)) for pid in pids.read_text().split())
+        its_helper.kill()
+        process.kill()
+        assert wait_for(lambda: has_ended(compiler))
 
 
-def test_with_no_plugin_it_says_what_to_install(alone, model):
-    result = alone(CPU, model, "--ep-library", ".")
-    assert result.code == 2 and "Install AMD's Windows ML package" in result.err
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
-def test_a_flag_of_the_checker_names_the_package(alone, model):
-    result = alone(CPU, model, "--json")
-    assert result.code == 2 and "--json" in result.err and "copy the project's folder mxr_cache" in result.err
-
-
-def test_a_released_name_that_is_in_the_package_says_how_to_get_it():
+def test_a_cache_folder_named_like_the_package_is_not_taken_for_it(standin):
     shutil.copy(SCRIPT, ".")
-    code = "import sys; sys.modules['mxr_cache'] = None; from mxr_cache_example import cached_session"
-    error = finish(spawn(CPU, "-c", code)).err.splitlines()[-1]
-    assert error.startswith("ImportError: cached_session is in the package") and "copy the project's folder" in error
+    Path("mxr_cache").mkdir()
+    code = "import sys, mxr_cache_example as script; sys.path[:] = ['.']; sys.exit(script.main(['--json']))"
+    result = finish(spawn(standin, "-c", code))
+    assert result.code == 2 and result.err.startswith("error: --json is for the checker")
 
 
-def test_a_failed_download_says_how_to_get_the_model(alone, server):
-    server.plan = [403]
-    result = alone(CPU.with_env(HF_ENDPOINT=server.url), "resnet50.onnx")
-    assert result.code == 2 and "403" in result.err and f"Save {server.url}/" in result.err
-
-
-def test_demo_runs_the_example(standin, model):
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+@pytest.mark.windows
+def test_it_finds_the_newest_windows_ml_package(standin, tmp_path):
+    families = {"1.8.9.0": "Microsoft.WinML.AMD.GPU.EP.2", "1.8.65.0": "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8"}
+    for version, family in families.items():
+        harness.standin(tmp_path / ODD / f"{family}_{version}_x64__8wekyb3d8bbwe" / "ExecutionProvider")
     shutil.copy(SCRIPT, ".")
-    code = "import sys; from mxr_cache_example import demo; assert demo(*sys.argv[1:]) is None"
-    result = finish(spawn(standin, "-c", code, model, standin.library))
-    assert result.code == 0 and lines_of(result) == [(mode, "yes", "identical") for mode in MODES]
-
-
-@pytest.mark.parametrize(("fault", "code"), [("", 0), ("wrong:load", 1), ("crash:register", 2)])
-def test_beside_the_package_only_a_failure_goes_on_to_the_checker(standin, model, fault, code):
-    backend = standin.with_env(STANDIN_FAULT=fault)
-    result = finish(spawn(backend, SCRIPT, "--model", model, "--ep-library", standin.library))
-    assert result.code == code and ("takes over" in result.err) == bool(code)
-    assert ("Versions" in result.out + result.err) == bool(code)
-
-
-def test_exchanged_outputs_are_named(alone, standin, tmp_path):
-    result = alone(standin.with_env(STANDIN_FAULT="exchange:run"), models.two_outputs(Path("model.onnx")))
-    assert "under each other's names, cached or not: ['n2', 'n1']" in result.out
-
-
-def test_inputs_that_are_whole_numbers(alone, standin):
-    table = {"table": np.random.default_rng(0).random((9, 4), "f")}
-    nodes = [models.node("Gather", ["table", "ids"], ["t"]), models.node("Relu", ["t"], ["y"])]
-    ends = [models.tensor("ids", 7, ["N", "S"])], [models.tensor("y", models.FLOAT, ["N", "S", 4])]
-    assert alone(standin, models.save(Path("model.onnx"), nodes, *ends, table)).code == 0
-
-
-def test_an_input_of_text_is_named(alone, standin):
-    result = alone(standin, models.unary(Path("model.onnx"), "Identity", kind=8))
-    assert result.code == 2 and "cannot make an input of tensor(string)" in result.err
+    code = "import mxr_cache_example as script; print(*script.find_plugin(None).parts[-3:])"
+    result = finish(spawn(standin.with_env(STANDIN_PACKAGES=tmp_path / ODD), "-c", code))
+    assert result.out.split() == [f"{family}_1.8.65.0_x64__8wekyb3d8bbwe", "ExecutionProvider", "amdgpu-ep.dll"]

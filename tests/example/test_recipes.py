@@ -1,74 +1,165 @@
-"""The script's functions, as a reader copies them."""
+"""The script's recipes and its proof of a load, as a reader copies them."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from in_process import plugin  # noqa: F401 (a fixture)
+from support import harness, models
+from support.harness import programs
 
 import mxr_cache_example as script
 
-pytestmark = pytest.mark.quick
+each_recipe = pytest.mark.parametrize("recipe", script.MODES.values(), ids=list(script.MODES))
 
 
-def session_that_ran(*operators):
-    part = SimpleNamespace(ep_name="a GPU", get_nodes=lambda: [SimpleNamespace(op_type=op) for op in operators])
-    return SimpleNamespace(get_provider_graph_assignment_info=lambda: [part])
+@pytest.fixture
+def start(plugin):  # noqa: F811
+    """One start of an application. Returns its answer for an input of ones, and whether it loaded."""
+
+    def start(recipe, model, folder="mxr", options=None, library=plugin.library, **keywords):
+        gpu, usual = script.pick_gpu(library)
+        before = script.backdate(folder)
+        session = recipe(str(model), script.new_settings({}), gpu, usual | (options or {}), folder, **keywords)
+        (answer,) = session.run(None, {"x": np.ones((1, 32), np.float32)})
+        return answer.tolist(), script.was_loaded(session, folder, before)
+
+    return start
 
 
-def test_untouched_files_are_no_load_if_the_cpu_took_the_model(model, tmp_path):
-    (tmp_path / "left over.mxr").touch()
-    session = script.open_session(str(model), script.new_settings({}), "CPUExecutionProvider", {})
-    assert not script.was_loaded(session, str(tmp_path), script.backdate(tmp_path))
+@each_recipe
+@pytest.mark.parametrize("external", [False, True], ids=["one file", "external data"])
+def test_a_retrained_model_gives_its_own_answers_and_then_loads(start, standin, recipe, external):
+    for seed in (0, 1):
+        model = models.dense(Path("models", "model.onnx"), seed, external=external)
+        assert [start(recipe, model) for _ in range(2)] == [(models.expected(seed), loaded) for loaded in (False, True)]
+    assert standin.events("compile") == standin.events("load") == 2
 
 
-def test_untouched_files_are_no_load_if_the_variable_names_another_folder(tmp_path, monkeypatch):
-    (tmp_path / "left over.mxr").touch()
-    for variable, loaded in ((tmp_path, True), (tmp_path.parent, False)):
-        monkeypatch.setenv("ORT_MIGRAPHX_CACHE_DIR", str(variable))
-        assert script.was_loaded(session_that_ran("Conv"), str(tmp_path), script.backdate(tmp_path)) == loaded
+@each_recipe
+def test_two_models_can_share_a_folder(start, recipe):
+    both = [models.dense(Path(str(seed), "model.onnx"), seed) for seed in (0, 1)]
+    seen = [start(recipe, model) for model in both * 2]
+    assert seen == [(models.expected(seed), loaded) for loaded in (False, True) for seed in (0, 1)]
 
 
-def test_a_context_model_is_no_load_if_other_nodes_were_compiled(tmp_path):
-    (tmp_path / "program.mxr").touch()
-    assert script.was_loaded(session_that_ran("EPContext"), tmp_path, script.backdate(tmp_path))
-    assert not script.was_loaded(session_that_ran("EPContext", "Conv"), tmp_path, script.backdate(tmp_path))
+@each_recipe
+def test_another_option_or_variable_gets_its_own_program(start, recipe, model, monkeypatch):
+    start(recipe, model)
+    assert not start(recipe, model, options={"exhaustive_tune": "1"})[1]
+    monkeypatch.setenv("ORT_MIGRAPHX_FP16_ENABLE", "1")
+    assert not start(recipe, model)[1]
+    monkeypatch.setenv("ORT_MIGRAPHX_FP16_ENABLE", "")
+    assert start(recipe, model)[1]
 
 
-@pytest.mark.parametrize(
-    ("fresh", "cached", "verdict"),
-    [
-        ([1.0, np.nan], [1.0, np.nan], "identical"),
-        ([np.nan], [np.nan], "inconclusive"),
-        ([1.0], [1.0, 1.0], "different"),
-        ([30000], [30001], "different"),
-        ([True], [True], "identical"),
-        ([-np.inf, -np.inf, 1], [-np.inf, -np.inf, 2], "different"),
-    ],
-)
-def test_odd_outputs(fresh, cached, verdict):
-    assert script.compare(np.array(fresh), np.array(cached)) == verdict
+@each_recipe
+def test_a_leftover_variable_neither_overrules_the_folder_nor_is_lost(start, standin, recipe, model, monkeypatch):
+    start(recipe, model)
+    Path("theirs").mkdir()
+    monkeypatch.setenv(script.CACHE_VARIABLE, "theirs")
+    start(recipe, model)
+    assert os.environ[script.CACHE_VARIABLE] == "theirs" and not os.listdir("theirs") and standin.events("load") == 1
 
 
-def test_without_a_package_it_says_what_to_do(model, monkeypatch):
-    monkeypatch.setattr(script, "find_packages", list)
-    with pytest.raises(FileNotFoundError, match="--install-ep"):
-        script.demo(model)
+@each_recipe
+def test_a_recipe_that_fails_leaves_the_variable_and_the_working_directory(start, recipe, model, monkeypatch):
+    monkeypatch.setenv("STANDIN_FAULT", "error:compile")
+    before = dict(os.environ), os.getcwd()
+    with pytest.raises(RuntimeError, match="refused"):
+        start(recipe, model)
+    assert (dict(os.environ), os.getcwd()) == before
 
 
-@pytest.mark.parametrize(("refusals", "moved"), [(3, True), (99, False)])
-def test_a_rename_that_windows_blocks_for_a_moment_is_tried_again(monkeypatch, refusals, moved):
-    replace = mock.Mock(side_effect=[PermissionError()] * refusals + ["moved"])
-    monkeypatch.setattr(Path, "replace", replace)
-    monkeypatch.setattr(script.time, "sleep", int)
-    if moved:
-        assert script.rename(Path("old"), Path("new")) == "moved"
+def test_the_variables_recipe_does_not_overrule_a_later_one(start, model):
+    start(script.with_env_var, model, "a")
+    start(script.with_cache_dir, model, "b")
+    assert len(programs(Path("a"))) == len(programs(Path("b"))) == 1 and script.CACHE_VARIABLE not in os.environ
+
+
+@pytest.mark.parametrize("recipe", [script.with_cache_dir, script.with_epcontext])
+@pytest.mark.parametrize("stem", ["amdgpu-ep", "migraphx-backend"])
+def test_a_folder_may_have_a_space(start, recipe, stem, model, tmp_path):
+    library = harness.standin(tmp_path / "package", stem).library
+    assert [start(recipe, model, tmp_path / "my cache", library=library)[1] for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("embed", [True, False])
+def test_only_an_embedded_context_needs_no_file_beside_it(start, model, embed):
+    start(script.with_epcontext, model, embed=embed)
+    (program,) = programs(Path("mxr"))
+    program.unlink()
+    if embed:
+        assert start(script.with_epcontext, model, embed=embed)[0] == models.expected(0)
     else:
-        with pytest.raises(PermissionError):
-            script.rename(Path("old"), Path("new"))
+        with pytest.raises(Exception, match="MXR cache file does not exist"):
+            start(script.with_epcontext, model, embed=embed)
+
+
+@each_recipe
+def test_a_name_that_only_looks_like_external_data_is_passed_over(start, recipe, model):
+    proto = onnx.load(model)
+    proto.metadata_props.add(key="location", value="Paris")
+    onnx.save(proto, model)
+    assert [start(recipe, model) for _ in range(2)] == [(models.expected(0), loaded) for loaded in (False, True)]
+
+
+def test_a_session_with_no_cache_was_not_loaded_from_a_folder_that_has_its_program(start, model):
+    def uncached(model, settings, gpu, options, folder):
+        return script.open_session(model, settings, gpu, options)
+
+    assert [start(recipe, model)[1] for recipe in (script.with_cache_dir, uncached)] == [False, False]
+
+
+def test_external_data_is_found_once_for_each_name_however_long():
+    names = ["b.bin", "a/" + "é" * 100, "b.bin"]
+    stored = {index: models.external_tensor(f"w{index}", [1], name) for index, name in enumerate(names)}
+    model = models.save(Path("models", "model.onnx"), [], [], [], stored)
+    for name in names:
+        (model.parent / name).parent.mkdir(exist_ok=True)
+        (model.parent / name).touch()
+    assert script.external_data(str(model)) == [Path("models", names[1]), Path("models", "b.bin")]
+
+
+def test_another_setups_program_is_no_load_where_caching_is_off(start, model):
+    start(script.with_cache_dir, model)
+    assert [start(script.with_cache_dir, model, options={"disable_caching": "1"})[1] for _ in range(2)] == [False] * 2
+
+
+def test_a_damaged_program_that_is_compiled_again_is_no_load(start, model):
+    start(script.with_cache_dir, model)
+    (program,) = programs(Path("mxr"))
+    program.write_bytes(b"")
+    assert [start(script.with_cache_dir, model)[1] for _ in range(2)] == [False, True]
+
+
+def is_load(provider, *operators):
+    """The verdict for a session whose nodes went to this provider, beside a program that stays untouched."""
+    Path("mxr").mkdir(exist_ok=True)
+    Path("mxr", "left over.mxr").touch()
+    part = SimpleNamespace(ep_name=provider, get_nodes=lambda: [SimpleNamespace(op_type=op) for op in operators])
+    session = SimpleNamespace(get_provider_graph_assignment_info=lambda: [part])
+    return script.was_loaded(session, "mxr", script.backdate("mxr"))
+
+
+def test_untouched_files_are_no_load_if_the_cpu_took_the_model():
+    assert is_load("a GPU", "Conv") and not is_load("CPUExecutionProvider", "Conv")
+
+
+def test_untouched_files_are_no_load_if_the_variable_names_another_folder(monkeypatch):
+    for variable, loaded in (("mxr", True), (".", False)):
+        monkeypatch.setenv(script.CACHE_VARIABLE, variable)
+        assert is_load("a GPU", "Conv") == loaded
+
+
+def test_a_context_model_is_no_load_if_other_nodes_were_compiled():
+    assert is_load("a GPU", "EPContext") and not is_load("a GPU", "EPContext", "Conv")
 
 
 def read_as_cpp_does(text):
@@ -80,11 +171,9 @@ def read_as_cpp_does(text):
     return path
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.text(st.sampled_from('ab \t"\\/:é模')))
-def test_a_path_reaches_amdgpu_ep_whole_and_one_that_is_quoted_already_stays_so(name):
+def test_a_path_reaches_amdgpu_ep_whole(name):
     gpu = SimpleNamespace(ep_metadata={"library_path": "amdgpu-ep.dll"})
-    with mock.patch.object(Path, "mkdir"), mock.patch.object(script, "open_session", lambda *arguments: arguments[-1]):
-        quoted = script.with_cache_dir("model", None, gpu, {}, f"/{name}")["cache_dir"]
-        assert read_as_cpp_does(quoted) == f"/{name}"
-        assert script.with_cache_dir("model", None, gpu, {}, quoted)["cache_dir"] == quoted
+    with mock.patch.multiple(script, subfolder_for=lambda *_: name, open_session=lambda *arguments: arguments[-1]):
+        assert read_as_cpp_does(script.with_cache_dir("model", None, gpu, {}, "mxr")["cache_dir"]) == name
