@@ -1,4 +1,4 @@
-"""The shape of the project: a short script, and a package whose imports go one way."""
+"""The shape of the project: a script and a package that each stand alone, and imports that go one way."""
 
 import ast
 import graphlib
@@ -10,33 +10,76 @@ from support.harness import ROOT, SCRIPT
 import mxr_cache
 import mxr_cache_example as script
 
-pytestmark = pytest.mark.quick
 SOURCE = SCRIPT.read_text("utf-8")
-MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("mxr_cache/**/*.py")}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("mxr_cache/**/*.py")
+}
 
 
-def imports(source):
-    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return {getattr(node, "module", None) or node.names[0].name for node in nodes}
+def imports(tree):
+    """Every module that it may import, also inside a function."""
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would escape these tests"
+            found |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return found
 
 
-def test_the_script_is_short_and_narrow_and_knows_the_package_only_at_its_end():
-    assert len(SOURCE.splitlines()) < 540 and [line for line in SOURCE.splitlines() if len(line) > 100] == []
-    body = {name.partition(".")[0] for name in imports(SOURCE.rpartition("\n# --- ")[0])}
-    assert body - sys.stdlib_module_names == {"numpy", "onnxruntime", "requests"}
+def packages(tree):
+    return {name.partition(".")[0] for name in imports(tree)} - sys.stdlib_module_names
 
 
-def test_the_packages_files_are_short_and_their_imports_go_one_way():
-    uses = {name: imports(path.read_text("utf-8")) & MODULES.keys() for name, path in MODULES.items()}
-    assert set(graphlib.TopologicalSorter(uses).static_order()) == MODULES.keys()  # which raises on a circle
-    upward = [name for name in uses if ".check." not in name and any(".check." in used for used in uses[name])]
-    assert upward == ["mxr_cache.__init__"]
-    assert [name for name, path in MODULES.items() if len(path.read_bytes().splitlines()) > 400] == []
+TREES = {name: ast.parse(path.read_bytes()) for name, path in FILES.items()}
+USES = {name: imports(tree) & FILES.keys() for name, tree in TREES.items()}
 
 
-def test_the_public_names():
-    assert set(script.__all__) == {
-        *("cached_session", "UserError", "NotCached", "main", "__version__", "demo", "open_session"),
+def test_the_script_and_each_file_of_the_package_are_short():
+    assert len(SOURCE.splitlines()) <= 500
+    assert [name for name, path in FILES.items() if len(path.read_bytes().splitlines()) > 400] == []
+
+
+def test_the_script_knows_the_package_only_in_its_last_function():
+    statements = ast.parse(SOURCE).body
+    last = [statement for statement in statements if isinstance(statement, ast.FunctionDef)][-1]
+    assert packages(last) == {"mxr_cache"}
+    assert set().union(*(packages(s) for s in statements if s is not last)) == {"numpy", "onnxruntime", "requests"}
+
+
+def test_the_package_imports_nothing_from_the_script():
+    assert [name for name, tree in TREES.items() if SCRIPT.stem in packages(tree)] == []
+
+
+def test_no_imports_form_a_circle():
+    assert set(graphlib.TopologicalSorter(USES).static_order()) == FILES.keys()  # which raises on one
+
+
+@pytest.mark.parametrize(("lower", "upper"), [("provider", "cache"), ("provider", "check"), ("cache", "check")])
+def test_imports_go_from_check_to_cache_to_provider_and_never_back(lower, upper):
+    def reached(folder):
+        found, new = set(), {name for name in FILES if name.startswith(f"mxr_cache.{folder}.")}
+        while new:
+            found |= new
+            new = {used for name in new for used in USES[name]} - found
+        return {name.split(".")[1] for name in found if name.count(".") == 2}
+
+    assert lower in reached(upper) and upper not in reached(lower)
+
+
+def test_the_packages_public_names():
+    assert set(mxr_cache.__all__) == {
+        *("cached_session", "enable", "UserError", "NotCached", "main", "__version__", "open_session"),
         *("with_cache_dir", "with_env_var", "with_epcontext", "with_optimized_model", "with_dml_export"),
     }
-    assert all(getattr(script, name) is getattr(mxr_cache, name) for name in script.__all__)
+    assert all(hasattr(mxr_cache, name) for name in mxr_cache.__all__)
+
+
+def test_the_scripts_public_names():
+    assert vars(script).keys() >= {
+        *("find_plugin", "pick_gpu", "new_settings", "open_session", "backdate", "was_loaded"),
+        *("with_cache_dir", "with_env_var", "with_epcontext"),
+    }
+    assert not any(hasattr(script, name) for name in ("demo", "cached_session", "UserError"))

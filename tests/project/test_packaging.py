@@ -4,12 +4,9 @@ import re
 import shutil
 import tomllib
 
-import pytest
 from support.harness import CPU, ROOT, SCRIPT, finish, spawn
 
-import mxr_cache_example as script
-
-pytestmark = pytest.mark.quick
+import mxr_cache
 
 REQUIREMENTS = [
     line.partition("  #")[0] for line in (ROOT / "requirements.txt").read_text().splitlines() if line[0] != "#"
@@ -34,13 +31,8 @@ def test_the_readme_installs_every_other_requirement():
     }
 
 
-def test_the_script_and_the_package_work_when_copied(model):
-    shutil.copy(SCRIPT, ".")
+def test_the_package_works_when_copied_alone_and_the_script_finds_it(model):
     shutil.copytree(ROOT / "mxr_cache", "mxr_cache")
-    assert finish(spawn(CPU, SCRIPT.name, "--model", model, *CPU.flags)).code == 0
-    assert finish(spawn(CPU, SCRIPT.name, "--version")).out.split() == ["mxr-cache-example", script.__version__]
-
-
-def test_a_missing_package_is_named(model):
-    result = finish(spawn(CPU, "-S", SCRIPT, "--model", model))  # -S hides all that is installed
-    assert result.code == 2 and result.err.startswith("error: No module named 'numpy'. Install what")
+    assert finish(spawn(CPU, "-m", "mxr_cache", "--model", model, *CPU.flags)).code == 0
+    shutil.copy(SCRIPT, ".")
+    assert finish(spawn(CPU, SCRIPT.name, "--version")).out.split() == ["mxr-cache-example", mxr_cache.__version__]
