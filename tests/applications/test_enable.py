@@ -166,9 +166,8 @@ def test_pad_and_dims_apply_to_the_models_that_have_those_dimensions(amd, model,
     for wait in (True, False):
         enable(amd, cache, dims={"N": 2}, wait=wait)
         pinned = InferenceSession(open_model)
-        for batch in (3, 3, 2, 2):  # the library knows nothing of `dims`
-            assert (pinned.wait() and answerer(pinned, batch) == "cpu") or batch == 2
-        assert pinned.wait() and answerer(pinned, 2) == "gpu"
+        answerers = [pinned.wait() and answerer(pinned, batch) for batch in (3, 3, 2, 2)]
+        assert answerers == ["cpu", "cpu", "gpu", "gpu"]  # the library knows nothing of `dims`
     assert amd.events("compile") == 3 and not log.warnings, log.warnings
 
 
