@@ -63,7 +63,7 @@ def carry_over(
         else:
             dropped.append(f"{method}()")
     for name in (MIGRAPHX_EP.ep_name, AMDGPU_EP.ep_name):
-        harmless = {("device_id", str(request.wanted.device)), ("profile", "migraphx")}
+        harmless = {("device_id", str(request.wanted.device or 0)), ("profile", "migraphx")}
         dropped += [key for key, value in asked.get(name, {}).items() if (key, str(value)) not in harmless]
     levels = {getattr(ort.GraphOptimizationLevel, f"ORT_{name}"): level for level, name in LEVELS.items()}
     if settings.graph_optimization_level not in levels:

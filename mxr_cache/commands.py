@@ -59,7 +59,7 @@ def warm(flags: argparse.Namespace) -> Report:
     request = Request(
         flags.model,
         flags.cache_dir or default_folder(),
-        DeviceRequest(flags.provider, flags.ep_library, flags.device),
+        DeviceRequest(flags.provider, flags.ep_library, flags.device).with_default_library(),
         dict(flags.option),
         optimization=flags.optimization,
         max_bytes=None if flags.cache_dir else DEFAULT_MAX_BYTES,

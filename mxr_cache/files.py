@@ -25,6 +25,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
+def path_from_variable(name: str) -> Path | None:
+    value = os.environ.get(name, "").strip().strip('"')  # cmd.exe keeps quotes and trailing spaces
+    return absolute(value) if value else None
+
+
 def is_link(path: Path) -> bool:
     """Also for a junction on Windows, which os.path.islink() does not count."""
     with suppress(OSError, ValueError):

@@ -62,9 +62,14 @@ def dim_flag(text: str) -> tuple[str, float]:
 def add_provider_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--provider", metavar="NAME", type=word, choices=PROVIDERS, default="auto", help="%(choices)s; default auto")
-    add("--ep-library", metavar="PATH", type=absolute, help="a plugin library, or the folder that holds AMD's")
+    add("--ep-library", metavar="PATH", type=absolute, help="a plugin library, or AMD's folder; default MXR_EP_LIBRARY")
     add("--install-ep", action="store_true", help="have Windows ML install AMD's package")
-    add("--device", metavar="N", type=partial(number, int, 0), default=0, help="which GPU, less mirrors; default 0")
+    add(
+        "--device",
+        metavar="N",
+        type=partial(number, int, 0),
+        help="which GPU; default: a card before an integrated one",
+    )
     add(
         "--option",
         metavar="KEY=VALUE",
@@ -114,6 +119,6 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     add("--check-cache", metavar="PATH", type=absolute, help="audit a MIGraphX cache folder or a compiled model file")
     add("--benchmark", metavar="N", type=count, default=0, help="also time N steady inferences")
     add("--out-dir", metavar="DIR", type=absolute, help="keep the compiled files here")
-    add("--json", action="store_true", help="print one JSON object in place of the table")
+    add("--json", action="store_true", help="print one JSON object in place of the text")
     add("--version", action="version", version=f"mxr-cache-example {__version__}")
     return parser.parse_args(argv)

@@ -13,7 +13,7 @@ from mxr_cache.errors import KEYWORDS, UserError
 from mxr_cache.process import Children, Failure, NoChild, T, call_here
 from mxr_cache.provider.discovery import libraries_of, library_of
 from mxr_cache.provider.environment import Options, child_environment
-from mxr_cache.provider.gpus import list_all_gpus, list_gpus
+from mxr_cache.provider.gpus import default_device, list_all_gpus, list_gpus, may_have_several_radeons
 from mxr_cache.provider.search import Search
 from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, DeviceRequest, Provider
 from mxr_cache.provider.trial import TRIAL_SECONDS, trial_of
@@ -69,41 +69,58 @@ class GpuChoice:
 def route_to(gpu: Provider) -> Route | None:
     if gpu.traits.name != "amdgpu" or not gpu.library:
         return None
-    wanted = 0 if gpu.substitute else gpu.index
-    return Route(wanted, gpu.library.name, gpu.index, gpu.adapter, gpu.position, gpu.hip_device, gpu.visible)
+    wanted = gpu.index if gpu.substitute_for is None else gpu.substitute_for
+    place = gpu.index, gpu.adapter, gpu.position, gpu.hip_device, gpu.visible
+    return Route(wanted, gpu.library.name, *place, gpu.default_device)
+
+
+def may_serve(route: Route, device: int | None) -> bool:
+    """Only the default and device 0 accept a substitute."""
+    if device is None:
+        return route.default_device in (None, route.wanted)
+    return route.wanted == device and device in (0, route.number)
 
 
 def remembered_gpu(search: Search, entries: Iterable[Entry]) -> Provider | None:
     """An entry shows which library and GPU worked, so a hit needs no search. Only the newest package counts."""
     if not search.plugins or search.plugins[0].traits.name != "amdgpu":
         return None
-    plugin, tried = search.plugins[0], set()
-    for manifest in (entry.manifest for entry in entries):
-        route, stored = manifest.route, manifest.key.setup
-        if not route or route.wanted != search.wanted.device or (route, str(stored["plugin"])) in tried:
+    plugin, device, tried = search.plugins[0], search.wanted.device, set()
+    routes = [(entry.manifest.route, entry.manifest.key.setup) for entry in entries if entry.manifest.route]
+    if device is None:  # an older entry of adapter 0 is the likeliest to register a library in vain
+        routes.sort(key=lambda pair: (pair[0].default_device is None, pair[0].wanted == 0))
+    for route, stored in routes:
+        if not may_serve(route, device) or (route, str(stored["plugin"])) in tried:
             continue
         tried.add((route, str(stored["plugin"])))
         with suppress(UserError, ImportError, OSError):  # whatever is wrong comes up again in the search
             for library in libraries_of(replace(plugin, library=library_of(plugin), wheel=None), KEYWORDS):
                 is_same = library.library and library.library.name == route.library
                 if is_same and plugin_checksums(library) == stored["plugin"]:
-                    gpu = follow(route, library)
+                    gpu = follow(route, library, device)
                     if gpu and str(gpu.device) in stored["device"]:
                         return gpu
     return None
 
 
-def follow(route: Route, library: Provider) -> Provider | None:
+def follow(route: Route, library: Provider, device: int | None) -> Provider | None:
     """Register no library in vain: with two of AMD's in one process, device tensors fail."""
-    if library.traits == MIGRAPHX_EP and route.visible is None and route.hip_device:
-        # A reboot can make the back end drop any GPU but HIP's first.
+    may_be_dropped = route.visible is None and route.hip_device  # by a reboot, as any GPU but HIP's first may be
+    is_unranked = device is None and route.default_device is None  # so only a list of every GPU can rank it
+    may_hide_a_card = is_unranked and (route.number or route.visible is not None or may_have_several_radeons())
+    if library.traits == MIGRAPHX_EP and (may_be_dropped or may_hide_a_card):
         gpus = list_all_gpus(library, list_in_child_or_here)
     else:
         gpus = list_gpus(replace(library, visible=route.visible))
+    if is_unranked and default_device(gpus) not in (route.wanted, route.number):
+        return None
+    substitute_for = None if route.number == route.wanted else route.wanted
+    if device is None and substitute_for is None:  # a card may have been added since
+        gpus = [gpu for gpu in gpus if gpu.is_card] or gpus
     for gpu in gpus:
         is_same = gpu.adapter == route.adapter if gpu.gpu and gpu.gpu.adapter is not None else gpu.index == route.number
         if is_same:
             if gpu.traits == AMDGPU_EP and gpu.position not in (0, route.position):
                 prove_in_child_or_here({}, gpu)  # releases before 2610 serve only the GPU that they list first
-            return replace(gpu, index=route.number, substitute=route.number != route.wanted)
+            return replace(gpu, index=route.number, default_device=route.default_device, substitute_for=substitute_for)
     return None

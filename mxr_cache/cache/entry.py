@@ -29,13 +29,14 @@ class Damaged(Exception):
 class Route(NamedTuple):
     """The way to the GPU that worked, so that a later start need not search."""
 
-    wanted: int  # the device that was asked for
+    wanted: int  # the device that was tried first
     library: str
     number: int  # the device that served
     adapter: int
     position: int
     hip_device: int
     visible: int | None
+    default_device: int | None = None  # the GPU that came first on this machine; older entries do not say
 
 
 class OutputFixes(NamedTuple):

@@ -63,11 +63,12 @@ def describe_setup(setup: Setup, dims: Mapping[str, int]) -> dict[str, Any]:
         if value != SET_BY_PLUGIN.get(name) and not LEAVES_PROGRAM_ALONE.match(name)
     }
     named = [Path(value) for name, value in (setup.options | variables).items() if FILE_SETTING.search(name)]
+    in_place_of = "" if provider.substitute_for is None else f", in place of device {provider.substitute_for}"
     return {
         "provider": provider.traits.name,
         "plugin": plugin_checksums(provider),
         "plugin's libraries": {path.name: path.stat().st_size for path in libraries_used(provider) if path.is_file()},
-        "device": f"{provider.index}: {provider.device}" + (", in place of device 0" if provider.substitute else ""),
+        "device": f"{provider.index}: {provider.device}{in_place_of}",
         "onnxruntime": f"{ort.__version__} on {sys.platform}, {ort.get_build_info()}",
         "options": setup.options,
         "variables": variables,

@@ -96,8 +96,8 @@ class Lookup:
             request.warn(f"Running on the CPU: {provider.fallback_reason}")
         for failure in provider.passed_over:
             request.warn(f"Passed over {failure} Using {provider.library}")
-        if provider.substitute:
-            request.warn(f"Running on device {provider.index}, {provider.device}: device 0 failed")
+        if (failed := provider.substitute_for) is not None:
+            request.warn(f"Running on device {provider.index}, {provider.device}: device {failed} failed")
         for name in request.options.keys() & HARMLESS_SETTINGS:
             request.warn(f"{name} is no provider option: move it from `options` to `settings`")
         setup = request.setup(provider)

@@ -153,7 +153,7 @@ def old_key(setup: Setup, dims: Mapping[str, int], recorded_processor: str) -> d
     machines = [[cpu if setup.traits == CPU else provider.device, cpu, sys.platform] for cpu in processors]
     numbers = {provider.index, provider.position, provider.listed} if provider.library else {provider.index}
     devices: list[object] = [[number, *machine] for number in numbers for machine in machines]
-    if provider.substitute:
+    if provider.substitute_for == 0:
         devices += [[provider.index, *machine, "in place of device 0"] for machine in machines]
     users = dict(variables.items() - {(PRECOMPILE, "1")})  # that one may be of our setting
     not_the_plugins = dict(users.items() - SET_BY_PLUGIN.items())

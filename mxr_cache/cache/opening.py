@@ -24,7 +24,7 @@ def cached_session(
     *,
     provider: str = "auto",
     ep_library: str | os.PathLike[str] | None = None,
-    device: int = 0,
+    device: int | None = None,
     options: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
     optimization: str = "all",

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import platformdirs
 
 from mxr_cache.errors import KEYWORDS, ArgumentNames, UserError, log, printable
-from mxr_cache.files import absolute
+from mxr_cache.files import absolute, path_from_variable
 from mxr_cache.model import ModelFile, describe_model
 from mxr_cache.provider.environment import Options, program_variables
 from mxr_cache.provider.setup import LEVELS, PROVIDERS, DeviceRequest, Provider, Setup, make_setup
@@ -66,7 +66,7 @@ def check_request(
     *,
     provider: Any = "auto",
     ep_library: Any = None,
-    device: Any = 0,
+    device: Any = None,
     options: Any = None,
     dims: Any = None,
     optimization: Any = "all",
@@ -83,10 +83,11 @@ def check_request(
         max_bytes = DEFAULT_MAX_BYTES
     library = None if ep_library is None else path_argument("ep_library", ep_library)
     provider = word_argument("provider", provider, PROVIDERS)
+    device = None if device is None else count_argument("device", device)
     request = Request(
         model=bytes(model) if isinstance(model, bytes | bytearray | memoryview) else path_argument("model", model),
         cache_dir=default_folder() if cache_dir is None else path_argument("cache_dir", cache_dir),
-        wanted=DeviceRequest(provider, library, count_argument("device", device), KEYWORDS),
+        wanted=DeviceRequest(provider, library, device, KEYWORDS).with_default_library(),
         options={key: str(value) for key, value in mapping_argument("options", options).items()},
         dims={name: count_argument(f"dims[{name!r}]", size) for name, size in mapping_argument("dims", dims).items()},
         optimization=word_argument("optimization", optimization, LEVELS),
@@ -104,8 +105,8 @@ def check_request(
 
 
 def default_folder() -> Path:
-    if named := os.environ.get("MXR_CACHE_DIR", "").strip().strip('"'):  # cmd.exe keeps quotes and trailing spaces
-        return absolute(named)
+    if named := path_from_variable("MXR_CACHE_DIR"):
+        return named
     folder = platformdirs.user_cache_path() / "mxr-cache"
     if sys.platform != "win32" and os.path.exists(folder) and folder.stat().st_uid != os.geteuid():
         raise UserError(f"The default cache folder {folder} belongs to another user. Set MXR_CACHE_DIR to your own.")

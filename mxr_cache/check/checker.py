@@ -30,6 +30,10 @@ from mxr_cache.provider.setup import CPU, DeviceRequest, Setup, make_setup
 from mxr_cache.provider.trial import TRIAL_SECONDS, list_in_child, prove_in_child
 from mxr_cache.temporary import TemporaryFolder, sweep
 
+RETRY_INSTALL = (
+    "Try again: it can fail twice and then work. It needs Windows 11 24H2, and the driver that Microsoft lists."
+)
+
 
 class Notes(logging.Handler):
     """Shows each warning once, and keeps it for the report."""
@@ -49,8 +53,8 @@ def install_package(children: Children) -> None:
         raise UserError(f"--install-ep works on Windows only. {get_migraphx()}.")
     say("Asking Windows ML to install AMD's package...")
     if failure := children.call(partial(ready_package, download=True), "installing"):
-        needs = store_python() or "It needs Windows 11 24H2, and the driver that Microsoft lists."
-        raise UserError(f"Windows ML could not install AMD's package: {failure.text}. {needs}")
+        cure = store_python() or RETRY_INSTALL
+        raise UserError(f"Windows ML could not install AMD's package: {failure.text}. {cure}")
 
 
 def choose_setup(flags: argparse.Namespace, children: Children, found: Findings) -> tuple[Setup, Audit | None]:
@@ -62,6 +66,7 @@ def choose_setup(flags: argparse.Namespace, children: Children, found: Findings)
         mode, maker = read_cache(cache, flags.model)
     if mode == "optimized_model" and (wanted.provider, wanted.library) == ("auto", None):
         wanted = wanted._replace(provider="cpu")
+    wanted = wanted.with_default_library()
     found.step = "finding the provider"
     if flags.install_ep:
         install_package(children)
@@ -131,7 +136,9 @@ def check(flags: argparse.Namespace, found: Findings) -> None:
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         environment = child_environment() | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), short_path(scratch))
         children = Children(environment, flags.timeout, show_time=True)
-        run_plan(make_plan(flags, children, scratch, work, found), found)
+        plan = make_plan(flags, children, scratch, work, found)
+        found.early_notes = len(found.notes)
+        run_plan(plan, found)
 
 
 def exit_code(flags: argparse.Namespace, found: Findings) -> int:
@@ -151,8 +158,8 @@ def exit_code(flags: argparse.Namespace, found: Findings) -> int:
     if found.error:
         found.rows = []
     elif statuses:
-        is_wrong = found.vs_cpu and found.vs_cpu.verdict == "different"
-        return 0 if statuses == {"ok"} and not is_wrong else 1
+        in_doubt = found.vs_cpu and found.vs_cpu.verdict in ("different", "inconclusive")
+        return 0 if statuses == {"ok"} and not in_doubt else 1
     else:
         found.step = "choosing the modes"
         found.error = f"No mode could run. {found.rows[0].mode}: {found.rows[0].reason}"

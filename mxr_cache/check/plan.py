@@ -23,6 +23,21 @@ class Audit(NamedTuple):
     mode: str  # the mode that makes that kind of cache
 
 
+@dataclass
+class Progress:
+    """Numbers the steps. Their total changes where a start rules others out, or an audit needs more."""
+
+    done: int = 0
+    total: int = 0
+
+    def expect(self, more: int) -> None:
+        self.total = self.done + more
+
+    def announce(self, what: str) -> None:
+        self.done += 1
+        say(f"[{self.done}/{max(self.done, self.total)}] {what}...")
+
+
 @dataclass(frozen=True)
 class Plan:
     job: Job
@@ -34,6 +49,7 @@ class Plan:
     work: Path  # where the starts write
     out_dir: Path | None
     watch: Watch  # the model's files
+    progress: Progress = field(default_factory=Progress)
 
 
 @dataclass
@@ -41,6 +57,7 @@ class Findings:
     """All that is known so far, so that a run which fails can still report it."""
 
     notes: list[str]
+    early_notes: int = 0  # how many came before the first step; the text report does not repeat those
     step: str = "reading the flags"
     setup: Setup | None = None
     model: Path | None = None
@@ -54,7 +71,7 @@ class Findings:
 
 
 def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
-    say(f"{what}...")
+    plan.progress.announce(what)
     job.folder.mkdir(exist_ok=True)
     result = plan.children.call(partial(measure, job if pinned else replace(job, dims={})), what)
     plan.watch.require_unchanged()  # or each start may have seen another model, and no verdict holds

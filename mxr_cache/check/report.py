@@ -6,15 +6,16 @@ from typing import Any
 
 import onnxruntime as ort
 
+from mxr_cache.advice import get_migraphx
 from mxr_cache.check.plan import Findings
 from mxr_cache.check.verdicts import Row, Timing
 from mxr_cache.compare import Match
 from mxr_cache.errors import printable
 from mxr_cache.files import describe_size
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.provider.environment import program_variables
+from mxr_cache.provider.environment import processor_name, program_variables
 from mxr_cache.provider.gpus import driver_version
-from mxr_cache.provider.setup import Gpu, Provider
+from mxr_cache.provider.setup import CPU, MIGRAPHX_EP, Gpu, Provider
 from mxr_cache.version import __version__
 
 
@@ -95,17 +96,14 @@ def describe_gpu(gpu: Gpu) -> str:
     return f"{', '.join(map(str, filter(None, facts)))}: {f'cannot be used. {gpu.reason}' if gpu.reason else state}"
 
 
-def describe_match(match: Match) -> str:
-    return match.verdict if match.max_abs_diff is None else f"{match.verdict} ({match.max_abs_diff:.2g})"
-
-
 def header_lines(found: Findings) -> list[str]:
     fields: list[tuple[str, object]] = []
     if found.setup:
         provider = found.setup.provider
         settings = {"optimization": found.setup.optimization} | found.setup.options | program_variables()
         why = f" ({provider.fallback_reason})" if provider.fallback_reason else ""
-        fields += [("Provider", provider.traits.name + why), ("Library", provider.library), ("Device", provider.device)]
+        device = processor_name() if provider.traits == CPU else provider.device
+        fields += [("Provider", provider.traits.name + why), ("Library", provider.library), ("Device", device)]
         fields += [("GPU", describe_gpu(gpu)) for gpu in provider.gpus]
         fields += [("Passed over", what) for what in passed_over(provider)]
         fields += [("Settings", ", ".join(f"{key}={value}" for key, value in settings.items()))]
@@ -115,32 +113,62 @@ def header_lines(found: Findings) -> list[str]:
         ("Model", "ResNet-50, generated with seeded weights" if found.generated else found.model),
         ("Inputs", describe_shapes(found.shapes)),
         ("Graph", found.placed and (found.placed.on_provider or found.placed.on_cpu) and found.placed),
-        ("Fresh vs CPU", found.vs_cpu and describe_match(found.vs_cpu)),
         ("Stopped at", found.error and found.step),
     ]
     return [f"{label:<14}{value}" for label, value in fields if value]
 
 
-def table_lines(found: Findings) -> list[str]:
-    def total(timing: Timing | None) -> float:
-        return timing.create_s + timing.first_run_s if timing else 0
+def seconds(timing: Timing) -> float:
+    return timing.create_s + timing.first_run_s
 
-    def line(*cells: object) -> str:
-        return "{:<19}{:<13}{:>8}{:>8}{:>9}  {:<10}{:<22}{:>9}".format(*(cell or "-" for cell in cells)).rstrip()
 
-    lines = [
-        line(" ", " ", " ", " ", "speed-up", "loaded", "outputs vs fresh", " "),
-        line("mode", "status", "cold s", "warm s", "vs fresh", "from disk", "(largest difference)", "size"),
-        "-" * 100,
-        line("fresh compile", None, found.fresh and f"{total(found.fresh):.2f}", None, None, None, None, None),
+def describe_difference(match: Match) -> list[str]:
+    return [f"largest difference {match.max_abs_diff:.2g}"] if match.max_abs_diff else []
+
+
+def fresh_line(fresh: Timing, vs_cpu: Match | None) -> str:
+    comparison = [f"outputs vs CPU: {vs_cpu.verdict}", *describe_difference(vs_cpu)] if vs_cpu else []
+    return ", ".join([f"Fresh compile: {seconds(fresh):.2f} s", *comparison])
+
+
+def mode_line(row: Row, fresh: Timing | None) -> str:
+    """The script's line, with more figures at its end."""
+    if row.status == "skipped":
+        return f"{row.mode:<10} skipped: {row.reason}"
+    line = f"{row.mode:<10} loaded from disk: {'yes' if row.loaded else 'NO':<4}"
+    if not row.match:
+        return f"{line} {row.reason}"
+    verdict = row.match.verdict
+    if row.loaded and row.status != "ok" and verdict in ("identical", "close"):  # it must not read as a plain yes
+        verdict = row.status
+    figures = [f"{name} {seconds(timing):.2f} s" for name, timing in (("cold", row.cold), ("warm", row.warm)) if timing]
+    if row.loaded and fresh and row.warm:
+        figures.append(f"{seconds(fresh) / seconds(row.warm):.1f}x vs fresh")
+    figures += describe_difference(row.match)
+    if size := sum(size for size, _ in row.files.values()):
+        figures.append(describe_size(size))
+    return f"{line} outputs vs fresh: {verdict:<12} {', '.join(figures)}"
+
+
+def modes_lacking_a_gpu(found: Findings) -> list[str]:
+    has_no_gpu = found.setup and found.setup.provider.fallback_reason
+    return [row.mode for row in found.rows if has_no_gpu and row.mode in MIGRAPHX_EP.recipes]
+
+
+def no_gpu_lines(found: Findings) -> list[str]:
+    if not (modes := modes_lacking_a_gpu(found)):
+        return []
+    instead = " The CPU's own cache is checked instead." if found.fresh else ""
+    return [
+        f"Not run: {', '.join(modes)}. They need MIGraphX.{instead}",
+        f"{get_migraphx()}.",
+        "To watch the modes with no GPU, run `python -m uv run tests/on_standin.py` in a clone.",
     ]
-    for row in sorted(found.rows, key=lambda row: row.status == "skipped"):
-        cold, warm = (timing and f"{total(timing):.2f}" for timing in (row.cold, row.warm))
-        speed = row.loaded and f"{total(found.fresh) / total(row.warm):.1f}x"
-        loaded = row.status != "skipped" and {True: "yes", False: "no", None: "unknown"}[row.loaded]
-        outputs, size = row.match and describe_match(row.match), sum(size for size, _ in row.files.values())
-        lines.append(line(row.mode, row.status, cold, warm, speed, loaded, outputs, size and describe_size(size)))
-    return lines
+
+
+def result_lines(found: Findings) -> list[str]:
+    lines = [fresh_line(found.fresh, found.vs_cpu)] if found.fresh else []
+    return lines + [mode_line(row, found.fresh) for row in found.rows if row.mode not in modes_lacking_a_gpu(found)]
 
 
 def latency_lines(found: Findings) -> list[str]:
@@ -158,19 +186,21 @@ def latency_lines(found: Findings) -> list[str]:
 def remark_lines(found: Findings) -> list[str]:
     """What happened and what to do. Modes that share a remark share its line."""
     remarks: dict[str, list[str]] = {}
+    if found.vs_cpu and found.vs_cpu.verdict == "inconclusive":
+        remarks[f"the comparison with the CPU proves nothing: {found.vs_cpu.why}."] = ["Fresh compile"]
     for row in found.rows:
         remark = row.reason or (None if row.loaded else row.evidence)
         if (row.mode, row.status) == ("existing", "ok") and row.match:
             remark = "loads and matches a fresh compile, so keep it for this shape."
             if row.match.verdict == "close":
                 remark += " Only within the tolerance, so a slight retraining would pass too."
-        if remark:
+        if remark and row.match:  # with no outputs, the reason is on the mode's own line
             remarks.setdefault(remark, []).append(row.mode)
     lines = [f"{', '.join(modes)}: {remark}" for remark, modes in remarks.items()]
     lines += [f"{row.mode}: kept in {row.kept}" for row in found.rows if row.kept]
-    return lines + [f"Note: {note}" for note in found.notes]
+    return lines + [f"Note: {note}" for note in found.notes[found.early_notes :]]
 
 
 def as_text(found: Findings) -> str:
-    blocks = (header_lines(found), table_lines(found), latency_lines(found), remark_lines(found))
+    blocks = [lines(found) for lines in (header_lines, no_gpu_lines, result_lines, latency_lines, remark_lines)]
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)

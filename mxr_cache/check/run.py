@@ -28,6 +28,9 @@ def run_plan(plan: Plan, found: Findings) -> None:
         found.rows = [Row(name, "skipped", reason) for name, reason in reasons.items()]
         return
     found.step, pinned = "the fresh compile", any(mode_of(name, traits).pinned for name in possible)
+    if traits != CPU:
+        say("A compile on a real GPU takes from seconds to many minutes.")
+    plan.progress.expect(1 + (traits != CPU) + bool(audit) + count_starts(plan, plan.modes, None))
     reference = compile_fresh(plan, found, pinned)
     if traits != CPU:
         found.step = "the comparison with the CPU"
@@ -37,12 +40,18 @@ def run_plan(plan: Plan, found: Findings) -> None:
         found.rows.append(audit_folder(audit.path, plan, reference, pinned))
     elif audit:
         found.rows.append(audit_file(audit, plan, reference))
-    for name in plan.modes:
+    for place, name in enumerate(plan.modes):
+        plan.progress.expect(count_starts(plan, plan.modes[place:], reference.fresh))
         found.step, reason = f"the mode {name}", ruled_out(name, plan.job, plan.model, reference.fresh)
         try:
             found.rows.append(Row(name, "skipped", reason) if reason else run_mode(name, plan, reference))
         except OSError as error:
             found.rows.append(Row(name, "failed", advise(error)))
+
+
+def count_starts(plan: Plan, modes: list[str], fresh: Start | None) -> int:
+    possible = (name for name in modes if not ruled_out(name, plan.job, plan.model, fresh))
+    return sum(1 if mode_of(name, plan.job.setup.traits).export else 2 for name in possible)
 
 
 def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
@@ -51,8 +60,7 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
         job = replace(job, probed=plan.model.inputs)
     if audit and audit.mode == "cache_dir":  # into an empty folder, to learn the files' names
         job = replace(job, mode="cache_dir")
-    what = "fresh compile, which can take minutes" if job.setup.traits.is_migraphx else "fresh compile"
-    fresh = run_start(plan, what, job, pinned)
+    fresh = run_start(plan, "fresh compile", job, pinned)
     found.placed = fresh.progress if isinstance(fresh, Failure) else fresh.placed
     if isinstance(fresh, Failure):
         found.step += ", in run()" if found.placed else ", creating the session"
@@ -71,7 +79,7 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
 
 def compare_with_cpu(plan: Plan, reference: Reference) -> Match | None:
     """A fresh compile can itself be wrong, and then every mode agrees with it."""
-    say("comparing with the CPU...")
+    plan.progress.announce("comparing with the CPU")
     judgement = plan.children.call(partial(judge_on_cpu, plan.job, plan.model, reference.fresh.outputs), "comparing")
     plan.watch.require_unchanged()
     if isinstance(judgement, Failure):

@@ -25,6 +25,10 @@ def adapter_number(entry: Device) -> int:
     return int(entry.device.metadata.get("DxgiAdapterNumber", 0))
 
 
+def is_card(entry: Device) -> bool:
+    return bool(entry.device.metadata.get("Discrete") == "1")
+
+
 def is_too_old(entry: Device) -> bool:
     number, on_windows = entry.device.device_id, "DxgiAdapterNumber" in entry.device.metadata
     return on_windows and (number in OLD_INTEGRATED or any(number in cards for cards in OLD_CARDS))
@@ -35,11 +39,11 @@ def real_gpus(entries: list[Device], traits: Traits) -> list[Device]:
     if traits.name != "amdgpu":
         return entries
     kept: list[Device] = []
-    for entry in sorted(entries, key=lambda e: (e.device.metadata.get("Discrete") != "1", adapter_number(e))):
+    for entry in sorted(entries, key=lambda e: (not is_card(e), adapter_number(e))):
         facts = entry.device.metadata
         alike = [other.device.metadata for other in kept if other.device.device_id == entry.device.device_id]
         # Two like cards are both Discrete, and no machine has two like integrated GPUs.
-        mirror = alike and "DxgiAdapterNumber" in facts and facts.get("Discrete") != "1"
+        mirror = alike and "DxgiAdapterNumber" in facts and not is_card(entry)
         if not mirror and facts not in alike:
             kept.append(entry)
     return sorted(kept, key=lambda entry: (adapter_number(entry), entries.index(entry)))
@@ -78,6 +82,7 @@ def list_gpus(plugin: Provider) -> list[Provider]:
             position=entries.index(entry),
             doubtful=is_amd and (len(entries) > 1 or adapter_number(entry) > 0 or is_too_old(entry)),
             too_old=is_amd and is_too_old(entry),
+            is_card=is_amd and is_card(entry),
             mirrors=tuple(describe(other) for other in entries if other not in real),
         )
         gpus.append(gpu)
@@ -102,6 +107,10 @@ def list_all_gpus(plugin: Provider, lister: Lister) -> list[Provider]:
         gpus.append(found)
     gpus.sort(key=lambda gpu: gpu.adapter)
     return [replace(gpu, index=index, doubtful=gpu.doubtful or len(gpus) > 1) for index, gpu in enumerate(gpus)]
+
+
+def default_device(gpus: list[Provider]) -> int:
+    return next((gpu.index for gpu in gpus if gpu.is_card), 0)
 
 
 def entry_of(provider: Provider, entries: list[Device]) -> Device:
@@ -140,8 +149,15 @@ def driver_version(name: str) -> str | None:
     )
 
 
+def display_device_ids() -> set[str]:
+    return {str(adapter.get("MatchingDeviceId")).upper() for adapter in display_adapters()}
+
+
+def may_have_several_radeons() -> bool:
+    return sum(device.startswith("PCI\\VEN_1002") for device in display_device_ids()) > 1
+
+
 def may_have_radeon() -> bool:
     """A quick look, which spares a PC with only other vendors' GPUs the search for AMD's package."""
-    devices = [str(adapter.get("MatchingDeviceId")).upper() for adapter in display_adapters()]
-    vendors = {device[8:12] for device in devices if device.startswith("PCI\\VEN_")}
+    vendors = {device[8:12] for device in display_device_ids() if device.startswith("PCI\\VEN_")}
     return not vendors or "1002" in vendors

@@ -10,7 +10,7 @@ from mxr_cache.advice import advise, change_runtime, store_python, try_directml,
 from mxr_cache.errors import UserError
 from mxr_cache.provider.discovery import find_plugins, libraries_of
 from mxr_cache.provider.environment import processor
-from mxr_cache.provider.gpus import Lister, list_all_gpus
+from mxr_cache.provider.gpus import Lister, default_device, list_all_gpus
 from mxr_cache.provider.setup import BUILT_IN, CPU, DIRECTML, DeviceRequest, Gpu, Provider
 
 
@@ -42,15 +42,16 @@ class Search:
             return find_built_in(self.wanted, f"{old}. {try_directml(self.wanted.argument_names)}")
         store = [*filter(None, [store_python()])] if self.wanted.provider in ("auto", "amdgpu") else []
         if self.failures:
-            what = "The plugin" if self.wanted.library else "AMD's plugin is installed but"
+            given = f"The plugin that {self.wanted.argument_names.ep_library} names"
+            what = given if self.wanted.library else "AMD's plugin is installed but"
             why = " ".join(dict.fromkeys(self.failures + store))
             raise UserError(f"{what} cannot be used. {why} (onnxruntime {ort.__version__})")
         absences = "; ".join(dict.fromkeys(self.absences + [cure.rstrip(".") for cure in store]))
         return find_built_in(self.wanted, f"no AMD plugin found: {absences}" if absences else None)
 
     def candidates(self, plugin: Provider, lister: Lister) -> Iterator[Provider]:
-        """The wanted GPU on each of the plugin's libraries. Only device 0 may then give way to the others."""
-        device, others = self.wanted.device, []
+        """The wanted GPU on each of the plugin's libraries. Only the default and device 0 give way to the others."""
+        others: list[Provider] = []
         try:
             libraries = libraries_of(plugin, self.wanted.argument_names)
         except UserError as error:
@@ -60,15 +61,22 @@ class Search:
             gpus = self.offered_by(library, lister)
             if len(gpus) > 1 and library != libraries[-1]:
                 gpus = self.numbered_as_in_hip(gpus, libraries[-1], lister)
-            yield from (gpu for gpu in gpus if gpu.index == device)
-            others += [gpu for gpu in gpus if gpu.index]
-        if device == 0 and plugin.traits.name == "amdgpu":
-            yield from (replace(gpu, substitute=True) for gpu in others)
+            yield from (gpu for gpu in gpus if gpu.index == self.first_device(gpu))
+            others += [gpu for gpu in gpus if gpu.index != self.first_device(gpu)]
+        if self.wanted.device is None:
+            others.sort(key=lambda gpu: not gpu.is_card)
+        if self.wanted.device in (None, 0) and plugin.traits.name == "amdgpu":
+            yield from (replace(gpu, substitute_for=self.first_device(gpu)) for gpu in others)
+
+    def first_device(self, gpu: Provider) -> int | None:
+        """The device to try first, as this GPU's library numbers them."""
+        return gpu.default_device if self.wanted.device is None else self.wanted.device
 
     def gpus_of(self, library: Provider, lister: Lister) -> list[Provider]:
         name = library.library or (library.wheel, library.traits.ep_name)
         if name not in self.listings:
-            self.listings[name] = list_all_gpus(library, lister)
+            gpus = list_all_gpus(library, lister)
+            self.listings[name] = [replace(gpu, default_device=default_device(gpus)) for gpu in gpus]
         return self.listings[name]
 
     def offered_by(self, library: Provider, lister: Lister) -> list[Provider]:
@@ -80,7 +88,7 @@ class Search:
             otherwise = f"{update_runtime()}. If that does not help, update the GPU driver."
             self.failures.append(f"{name}: {advise(error, otherwise, argument_names)}")
             return []
-        if device < len(gpus):
+        if (device or 0) < len(gpus):
             return gpus
         if gpus:
             known = "; ".join(f"{argument_names.device} {gpu.index} is {gpu.gpu and gpu.gpu.name}" for gpu in gpus)
@@ -104,7 +112,7 @@ class Search:
         for gpu in gpus:
             if gpu.adapter not in in_hip:
                 self.unusable[gpu.adapter] = "HIP does not list it: MIGraphX needs RDNA 3 or newer, and AMD's driver."
-            if gpu.index == self.wanted.device and in_hip.get(gpu.adapter) != gpu.adapter:
+            if gpu.index == self.first_device(gpu) and in_hip.get(gpu.adapter) != gpu.adapter:
                 why = self.unusable.get(gpu.adapter, "HIP numbers the GPUs otherwise, so it would run on another.")
                 self.failures.append(f"{gpu.library}, adapter {gpu.adapter}: {why}")
         return [gpu for gpu in gpus if in_hip.get(gpu.adapter) == gpu.adapter]
@@ -126,11 +134,11 @@ class Search:
 
 
 def find_built_in(wanted: DeviceRequest, no_plugin: str | None) -> Provider:
-    argument_names = wanted.argument_names
+    argument_names, device = wanted.argument_names, wanted.device or 0
     traits = {"auto": BUILT_IN, "migraphx": BUILT_IN, "directml": DIRECTML}.get(wanted.provider)
     if traits and traits.ep_name in ort.get_available_providers():
-        gpu = Gpu(f"GPU {wanted.device}", None, device=wanted.device, used=True)  # these providers list nothing
-        return Provider(traits, index=wanted.device, device=gpu.name, gpus=(gpu,))
+        gpu = Gpu(f"GPU {device}", None, device=device, used=True)  # these providers list nothing
+        return Provider(traits, index=device, device=gpu.name, gpus=(gpu,))
     if wanted.provider not in ("auto", "cpu"):
         build = f"onnxruntime-{wanted.provider}"
         why = no_plugin or f"this onnxruntime lacks it. To install {build} in its place, {change_runtime('', build)}"

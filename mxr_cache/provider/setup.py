@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mxr_cache.errors import FLAGS, ArgumentNames, UserError
-from mxr_cache.files import absolute
+from mxr_cache.files import absolute, path_from_variable
 from mxr_cache.model import Model
 from mxr_cache.provider.environment import (
     CACHE_DIR_VARIABLE,
@@ -88,6 +88,7 @@ LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE
 # Settings of every provider generation that say where, or whether, programs are stored.
 CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+LIBRARY_VARIABLE = "MXR_EP_LIBRARY"
 ON = ("1", "true", "on", "enable", "enabled")
 
 
@@ -96,8 +97,15 @@ class DeviceRequest(NamedTuple):
 
     provider: str = "auto"
     library: Path | None = None
-    device: int = 0
+    device: int | None = None  # None: a card before an integrated GPU
     argument_names: ArgumentNames = FLAGS
+
+    def with_default_library(self) -> "DeviceRequest":
+        """The variable's library, unless a library is given or the provider is no plugin."""
+        library = path_from_variable(LIBRARY_VARIABLE)
+        if self.library or not library or self.provider not in ("auto", "amdgpu"):
+            return self
+        return self._replace(library=library, argument_names=self.argument_names._replace(ep_library=LIBRARY_VARIABLE))
 
 
 class Gpu(NamedTuple):
@@ -125,7 +133,9 @@ class Provider:
     doubtful: bool = False  # only a trial shows whether it works
     too_old: bool = False  # for MIGraphX, by its PCI number
     mirrors: tuple[Gpu, ...] = ()  # the adapters that were left out
-    substitute: bool = False  # it stands in for device 0, which failed
+    is_card: bool = False  # and not an integrated GPU
+    default_device: int | None = None  # the GPU that comes first on this machine, where that is known
+    substitute_for: int | None = None  # the device that was tried first, and failed
     passed_over: tuple[str, ...] = ()
     fallback_reason: str | None = None
     gpus: tuple[Gpu, ...] = ()  # all that were seen on the way to this one

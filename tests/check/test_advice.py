@@ -14,6 +14,8 @@ from support.harness import posix
 
 from mxr_cache import UserError, advice
 from mxr_cache.advice import advise
+from mxr_cache.check import checker
+from mxr_cache.process import Failure
 from mxr_cache.provider.discovery import find_plugins
 from mxr_cache.provider.gpus import list_gpus
 from mxr_cache.provider.search import Search
@@ -82,6 +84,13 @@ def test_with_no_plugin_the_advice_names_only_what_can_be_had(standin, model):
         pytest.skip("this machine has an AMD provider")
     assert "--ep-library the path of libamdgpu-ep.so" in report
     assert '"onnxruntime-migraphx"`' in report and not re.search("wheel|onnxruntime.ep", report)
+
+
+def test_a_failed_install_advises_a_retry(monkeypatch):
+    monkeypatch.setattr(checker, "sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(UserError, match=r"timed out\. Try again"):
+        checker.install_package(SimpleNamespace(call=lambda *_: Failure("timed out")))
+    checker.install_package(SimpleNamespace(call=lambda *_: None))
 
 
 def test_on_windows_the_advice_is_install_ep(monkeypatch):

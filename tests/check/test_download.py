@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 from check.pretend import captured, check
 from support import models
-from support.harness import CPU, SCRIPT, finish, spawn
+from support.harness import CPU, SCRIPT, finish, posix, spawn
 from support.server import BODY
 
 from mxr_cache import cli
@@ -18,6 +18,7 @@ from mxr_cache.check import resnet
 from mxr_cache.check.resnet import build_resnet50
 from mxr_cache.compare import Tolerance, compare
 from mxr_cache.provider.discovery import find_plugins
+from mxr_cache.provider.environment import processor, processor_name
 from mxr_cache.provider.setup import DeviceRequest
 
 
@@ -85,6 +86,17 @@ def test_a_generated_model_is_reported_and_kept_only_in_out_dir(zoo, tmp_path):
     assert (
         check(CPU, "resnet50.onnx", "--out-dir=out").code == 0 and onnx.load("out/resnet50-generated.onnx").graph.node
     )
+
+
+@posix
+def test_a_first_run_with_no_gpu_says_each_thing_once(zoo):
+    if find_plugins(DeviceRequest())[0]:
+        pytest.skip("this machine has AMD's plugin")
+    result = captured(CPU, lambda: cli.run([]))
+    said = result.out + result.err
+    once = ["The download failed", "no AMD plugin found", "libamdgpu-ep.so", "cache_dir", "env_var", "epcontext"]
+    assert result.code == 0 and [words for words in once if said.count(words) != 1] == []
+    assert "Windows" not in said and processor() not in said and processor_name() in said
 
 
 @pytest.mark.parametrize("allowed", [True, False])

@@ -42,7 +42,7 @@ def verdict_of(result):
 def test_honest_rounding_is_exit_0(standin, model, fault, verdict):
     backend = standin.with_env(STANDIN_FAULT=fault)
     assert verdict_of(check(backend, model)) == (0, verdict, False)
-    assert f"Fresh vs CPU  {verdict}" in text(backend, model).out
+    assert f"outputs vs CPU: {verdict}" in text(backend, model).out
 
 
 def test_fp16_is_exit_0(amd, tmp_path):
@@ -58,7 +58,7 @@ def test_wrong_outputs_are_exit_1_though_every_mode_agrees_with_them(gpu_that_gi
 @pytest.mark.parametrize("factor", [1.5, 0, np.nan])
 def test_the_report_says_so_and_no_tolerance_excuses_it(gpu_that_gives, model, factor):
     result = text(gpu_that_gives(lambda y: factor * y), model, "--atol=100")
-    assert result.code == 1 and "Fresh vs CPU  different" in result.out
+    assert result.code == 1 and "outputs vs CPU: different" in result.out
     assert re.search("Note: The fresh compile disagrees with the CPU. 'y' .* Do not trust", result.out)
 
 

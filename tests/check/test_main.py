@@ -39,7 +39,7 @@ def test_a_frozen_application_makes_every_start_itself_says_so_and_is_left_as_it
     here(standin)
     before = os.getcwd(), dict(os.environ), signal.getsignal(signal.SIGTERM)
     assert mxr_cache.main(["--model", str(model), *standin.flags]) == 0
-    assert capsys.readouterr().out.count("every start shares this process") == 1
+    assert "".join(capsys.readouterr()).count("every start shares this process") == 1
     assert (os.getcwd(), dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
 
 

@@ -45,7 +45,7 @@ def test_three_modes_cost_four_compiles_and_each_is_announced(standin, model):
     result = harness.check(standin, model)  # in real processes
     assert_loaded(result, FIRST_THREE)
     assert (standin.events("compile"), standin.events("load")) == (4, 3)
-    assert len(re.findall("compil", result.err)) == 4
+    assert len(re.findall(r"\] .*compil", result.err)) == 4
     assert "STAND-IN" in result.json["provider"]["device"]
 
 
@@ -81,17 +81,6 @@ def test_auto_says_why_it_is_on_the_cpu(standin, model):
     assert result.json["provider"]["fallback_reason"].startswith("no AMD plugin found: ")
     assert "lacks this mode" in result.rows["cache_dir"]["reason"]
     assert result.code == 0
-    report = text(no_gpu, model).out
-    assert "no AMD plugin found" in report.splitlines()[0]
-    assert report.count("lacks this mode") == 1 and "With an AMD GPU" in report.splitlines()[-1]
-
-
-def test_the_modes_that_ran_stand_first_in_the_table(model):
-    table = text(CPU, model, "--mode=cache_dir", "--mode=optimized_model").out.split("\n\n")[1]
-    assert [line.split()[:2] for line in table.splitlines()[-2:]] == [
-        ["optimized_model", "ok"],
-        ["cache_dir", "skipped"],
-    ]
 
 
 def test_the_json_has_the_promised_keys(model):
@@ -105,15 +94,11 @@ def test_the_json_has_the_promised_keys(model):
     assert all(row.keys() >= keys | {"files"} for row in report["modes"])
 
 
-def test_the_table_is_narrow_and_shows_each_verdict(standin, model):
-    flags = ["--mode", "epcontext_embedded", "--mode", "cache_dir", "--mode", "dml_export"]
-    result = text(standin, model, *flags, "--option", "force_recompile=1")
-    header, table, remarks = result.out.replace("\r\n", "\n").split("\n\n")
+def test_the_header_describes_the_run_and_a_failure_gets_its_reason(standin, model):
+    result = text(standin, model, "--mode=epcontext_embedded", "--mode=cache_dir", "--option=force_recompile=1")
+    header, _, remarks = result.out.replace("\r\n", "\n").split("\n\n")
     assert "2 of 2 nodes (100%)" in header and "x [1, 32]" in header and "STAND-IN" in header
-    assert table.isascii() and max(map(len, table.splitlines())) <= 100
-    assert re.search(r"epcontext_embedded +ok +[\d.]+ +[\d.]+ +[\d.]+x +yes +identical \(0\) +[\d.]+ kB", table)
-    assert re.search(r"cache_dir +failed +[\d.]+ +[\d.]+ +- +no ", table)
-    assert [line.split(":")[0] for line in remarks.splitlines()] == ["cache_dir", "dml_export"]
+    assert [line.split(":")[0] for line in remarks.splitlines()] == ["cache_dir"]
 
 
 def test_the_users_cache_variables_do_not_leak(amd, model, cache):

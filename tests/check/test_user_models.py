@@ -125,7 +125,7 @@ def test_a_model_that_is_partly_on_the_provider(standin, tmp_path):
     model = models.dense(tmp_path / "model.onnx", ops=["Neg", "Abs", "Relu"])
     result = text(standin.with_env(STANDIN_UNSUPPORTED="Neg"), model, "--mode", "cache_dir", "--mode", "epcontext")
     assert "3 of 4 nodes (75%) on the provider; left on the CPU: Neg" in result.out
-    assert "epcontext: the model is in 2 partitions" in result.out and result.code == 0
+    assert "epcontext  skipped: the model is in 2 partitions" in result.out and result.code == 0
 
 
 def test_a_cpu_node_in_front_of_the_provider(amd, tmp_path):

@@ -83,16 +83,16 @@ def test_a_second_card_on_a_release_that_has_one_allocator(machine, model, cache
 @pytest.mark.parametrize("fault", ["error", "crash", "wrong", "hang"])
 def test_it_moves_on_from_a_gpu_that_fails(machine, model, fault):
     backend = machine("0i,1", STANDIN_FAULT=f"{fault}:run on adapter 0")
-    result = check(backend, model, "--mode=cache_dir", "--timeout=2")
+    result = check(backend, model, "--mode=cache_dir", "--timeout=2", "--device=0")
     assert result.code == 0 and "integrated" not in result.json["provider"]["device"]
     assert ["adapter 0" in note for note in result.json["notes"]] == [True, True] and backend.events("compile") == 2
 
 
-def test_only_device_0_gives_way_to_another_and_every_start_says_so(machine, model, cache):
+def test_only_the_default_and_device_0_give_way_to_another_and_every_start_says_so(machine, model, cache):
     assert check(machine("0,1", STANDIN_FAULT="error:run on adapter 1"), model, "--device=1").code == 2
     backend = machine("0,1", STANDIN_FAULT="error:run on adapter 0")
-    for outcome in ("miss", "hit"):
-        seen = app(backend, model, cache)
+    for device, outcome in ((0, "miss"), (0, "hit"), (None, "hit")):
+        seen = app(backend, model, cache, device=device)
         assert (seen.y, seen.outcomes) == (expected(0), [outcome]) and "Running on device 1" in seen.log
 
 

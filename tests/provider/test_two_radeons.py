@@ -13,20 +13,21 @@ from support.models import expected
 from mxr_cache import UserError, cached_session
 from mxr_cache.provider.gpus import driver_version, may_have_radeon
 
+BEFORE_CARDS_CAME_FIRST = "f159c42"
+
 
 def gpus_of(result):
     return [(gpu["adapter"], gpu["device"], gpu["used"]) for gpu in result.json["provider"]["gpus"]]
 
 
-def test_the_report_names_both_and_how_to_pick_the_card(machine, model):
+def test_the_report_names_both_and_how_to_pick_the_other(machine, model):
     backend = machine("0i,1,2m")
     lines = [line for line in text(backend, model, "--mode=cache_dir").out.splitlines() if line.startswith("GPU ")]
-    assert (
-        "gfx1036, adapter 0: used (--device 0)" in lines[0] and "adapter 1: not used; --device 1 picks it" in lines[1]
-    )
+    assert "gfx1036, adapter 0: not used; --device 0 picks it" in lines[0]
+    assert "adapter 1: used (--device 1)" in lines[1]
     assert "adapter 2: cannot be used. It is a mirror" in lines[2]
-    result = check(backend, model, "--mode=cache_dir", "--device=1")
-    assert gpus_of(result) == [(0, 0, False), (1, 1, True), (2, None, False)]
+    result = check(backend, model, "--mode=cache_dir", "--device=0")
+    assert gpus_of(result) == [(0, 0, True), (1, 1, False), (2, None, False)]
     assert result.json["provider"]["gpus"][1].keys() >= {"name", "arch", "driver"}
 
 
@@ -34,7 +35,7 @@ def test_the_report_names_both_and_how_to_pick_the_card(machine, model):
 @pytest.mark.parametrize(("gpus", "hip_reversed"), [("0i,1", "1"), ("1,0i", ""), ("1,0i", "1")])
 def test_the_card_is_reached_whichever_way_windows_and_hip_order_them(machine, model, gpus, hip_reversed, onnxruntime):
     backend = machine(gpus, onnxruntime=onnxruntime, STANDIN_HIP_REVERSED=hip_reversed)
-    result = check(backend, model, "--mode=safe", "--device=1")
+    result = check(backend, model, "--mode=safe")
     assert result.code == 0 and gpus_of(result) == [(0, 0, False), (1, 1, True)]
     assert backend.events("computing on adapter 1") and not backend.events("computing on adapter 0")
 
@@ -65,10 +66,75 @@ def test_the_users_own_choice_of_visible_gpus_stands(machine, model):
 
 def test_a_gpu_without_kernels_is_passed_over_before_the_long_compile(machine, model, cache):
     backend = machine("0i,1", STANDIN_NO_CONV="gfx1036")
-    result = check(backend, model, "--mode=cache_dir")
+    result = check(backend, model, "--mode=cache_dir", "--device=0")
     assert result.code == 0 and gpus_of(result) == [(0, None, False), (1, 1, True)] and backend.events("compile") == 2
     assert "MIGraphX could not compile" in result.json["provider"]["gpus"][0]["reason"]
-    assert "Running on device 1" in app(backend, model, cache).log
+    assert "Running on device 1" in app(backend, model, cache, device=0).log
+
+
+@pytest.mark.parametrize(("gpus", "adapter"), [("0,1i", 0), ("0i,1,2", 1), ("0,1", 0), ("0i", 0)])
+def test_the_default_is_the_first_card_or_else_the_integrated_gpu(machine, model, gpus, adapter):
+    found = gpus_of(check(machine(gpus), model, "--mode=cache_dir"))
+    assert [gpu for gpu, _, used in found if used] == [adapter]
+
+
+@pytest.mark.parametrize(("gpus", "adapter"), [("0i,1", 0), ("0i,1,2", 2)])
+def test_the_default_goes_on_from_a_card_that_fails_and_device_1_does_not(machine, model, cache, gpus, adapter):
+    backend = machine(gpus, STANDIN_FAULT="error:run on adapter 1")
+    cold, warm = (app(backend, model, cache) for _ in range(2))
+    assert "Passed over" in cold.log and "adapter 1" in cold.log and (warm.outcomes, warm.children) == (["hit"], 0)
+    assert f"Running on device {adapter}" in warm.log and "device 1 failed" in warm.log
+    with pytest.raises(UserError, match="adapter 1"):
+        app(backend, model, cache, device=1)
+
+
+def test_where_every_gpu_fails_each_is_named_and_the_card_first(machine, model):
+    error = check(machine("0i,1", STANDIN_FAULT="error:run"), model).json["error"]
+    assert error.index("adapter 1 (") < error.index("adapter 0 (")
+
+
+@pytest.mark.parametrize("devices", [(None, 1), (1, None)])
+@pytest.mark.parametrize(("gpus", "onnxruntime"), [("0i,1", "1.30.1"), ("1,0i", "1.32.0")])
+def test_the_default_shares_the_cards_entry_whatever_adapter_0_has(machine, model, cache, gpus, onnxruntime, devices):
+    backend = machine(gpus, onnxruntime=onnxruntime)
+    seen = [app(backend, model, cache, device=device) for device in (0, *devices, None, 0)]
+    assert [one.outcomes for one in seen[:2]] == [["miss"]] * 2
+    assert [(one.outcomes, one.children) for one in seen[2:]] == [(["hit"], 0)] * 3
+
+
+def test_a_card_that_is_added_later_takes_over(machine, model, cache):
+    assert [app(machine(gpus), model, cache).outcomes for gpus in ("0i", "0i,1")] == [["miss"]] * 2
+    assert machine("").events("computing on adapter 1")
+
+
+@pytest.mark.parametrize(("gpus", "onnxruntime"), [("0", "1.30.1"), ("0i", "1.30.1"), ("1m,0i", "1.32.0")])
+def test_one_gpu_keeps_what_was_stored_before_cards_came_first(machine, model, cache, gpus, onnxruntime):
+    backend = machine(gpus, onnxruntime=onnxruntime)
+    harness.app(released(backend, BEFORE_CARDS_CAME_FIRST), model, cache)
+    seen = [app(backend, model, cache, device=device) for device in (None, 0)]
+    assert [(one.outcomes, one.children) for one in seen] == [(["hit"], 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "onnxruntime", "hip_reversed"), [("0i,1", "1.30.1", ""), ("1,0i", "1.32.0", ""), ("0i,1", "1.32.0", "1")]
+)
+def test_what_was_stored_for_adapter_0_serves_device_0_and_not_the_default(
+    machine, model, cache, registry, gpus, onnxruntime, hip_reversed
+):
+    registry |= {f"000{n}": {"MatchingDeviceId": f"PCI\\VEN_1002&DEV_000{n}"} for n in (0, 1)}
+    backend = machine(gpus, onnxruntime=onnxruntime, STANDIN_HIP_REVERSED=hip_reversed)
+    harness.app(released(backend, BEFORE_CARDS_CAME_FIRST), model, cache)
+    seen = [app(backend, model, cache, device=device) for device in (0, None, None, 1, 0)]
+    assert [one.outcomes for one in seen] == [["hit"], ["miss"], ["hit"], ["hit"], ["hit"]]
+    assert backend.events("compile") == 2 and backend.events("computing on adapter 1")
+
+
+@pytest.mark.parametrize("stored_for", [0, 1])
+def test_what_was_stored_on_the_card_serves_the_default(machine, model, cache, stored_for):
+    backend = machine("0i,1", STANDIN_NO_CONV="gfx1036")
+    harness.app(released(backend, BEFORE_CARDS_CAME_FIRST), model, cache, device=stored_for)
+    seen = app(backend, model, cache)
+    assert (seen.outcomes, seen.children) == (["hit"], 0)
 
 
 def test_a_device_that_is_not_there_lists_those_that_are(machine, model):

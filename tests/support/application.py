@@ -19,8 +19,10 @@ import numpy as np
 import onnxruntime as ort
 
 sys.path.insert(0, os.environ.get("MXR_TEST_SCRIPT_FOLDER", str(Path(__file__).parents[2])))
-# The releases offered cached_session() from the script.
+# The first releases offered cached_session() from the script.
 package = importlib.import_module("mxr_cache_example" if "MXR_TEST_SCRIPT_FOLDER" in os.environ else "mxr_cache")
+if not hasattr(package, "cached_session"):
+    package = importlib.import_module("mxr_cache")
 
 LOG = []
 os.environ["APPLICATION_PID"] = str(os.getpid())  # for the stand-in's fault kill_application
