@@ -106,13 +106,13 @@ def check_model_file(model: ModelFile, role: str = "The model") -> bytes:
 
 def external_data_names(model: Path) -> list[str]:
     """The files beside the model that it names as external data. Quicker than importing onnx to parse it."""
-    content, names = model.read_bytes(), set()
+    content, names = model.read_bytes(), []
     for found in LOCATION.finditer(content):
         low, high = found[1], found[2][0]
         length = low[0] - 128 + 128 * high if low else high  # a protobuf varint
-        names.add(content[found.end() : found.end() + length].decode(errors="replace"))
+        names.append(content[found.end() : found.end() + length].decode(errors="replace"))
     inside = (name for name in names if not Path(name).anchor and ".." not in Path(name).parts)
-    return sorted(name for name in inside if os.path.isfile(model.parent / name))
+    return [name for name in dict.fromkeys(inside) if os.path.isfile(model.parent / name)]
 
 
 def parse_model(model: ModelFile) -> Any:

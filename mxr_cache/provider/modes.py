@@ -12,18 +12,20 @@ from onnxruntime import SessionOptions as Settings
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.model import check_model_file, parse_model
-from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, variables_set
+from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, process_lock, variables_set
 
 Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
-OPTIMIZED_WEIGHTS = "optimized.data"
+CONTEXT_MODEL, OPTIMIZED_MODEL, OPTIMIZED_WEIGHTS = "model_ctx.onnx", "optimized.onnx", "optimized.data"
 
 
 def open_session(model: str | bytes, settings: Settings, device: Device, options: Options) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
-    if isinstance(device, str):
-        return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
-    settings.add_provider_for_devices([device], options)
-    return ort.InferenceSession(model, settings, enable_fallback=0)
+    # Another thread may have set the cache variable, and this session would then load that thread's program.
+    with contextlib.nullcontext() if device == "CPUExecutionProvider" else process_lock():
+        if isinstance(device, str):
+            return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
+        settings.add_provider_for_devices([device], options)
+        return ort.InferenceSession(model, settings, enable_fallback=0)
 
 
 def library_name(device: Device) -> str:
@@ -51,7 +53,7 @@ def open_epcontext(
     model: str, settings: Settings, device: Device, options: Options, folder: str, embed: bool = False, amd: bool = True
 ) -> Session:
     """Compile once into a context model; from then on open that, and ignore `model`."""
-    context = os.path.join(folder, "model_ctx.onnx")
+    context = os.path.join(folder, CONTEXT_MODEL)
     if os.path.exists(context):
         return open_session(context, settings, device, options)
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -59,17 +61,22 @@ def open_epcontext(
         model = os.path.abspath(model)
         with contextlib.chdir(folder):
             return open_epcontext(model, settings, device, options, ".", embed)
-    settings.add_session_config_entry("ep.context_enable", "1")
-    settings.add_session_config_entry("ep.context_file_path", context)
-    settings.add_session_config_entry("ep.context_embed_mode", str(int(embed)))
+    ask_for_context(settings, context, embed)
     if amd:  # without cache_dir, some releases write no .mxr and leave a model that cannot load
         return open_cache_dir(model, settings, device, options, folder)
     return open_session(model, settings, device, options)
 
 
+def ask_for_context(settings: Settings, path: str, embed: bool) -> Settings:
+    settings.add_session_config_entry("ep.context_enable", "1")
+    settings.add_session_config_entry("ep.context_file_path", path)
+    settings.add_session_config_entry("ep.context_embed_mode", str(int(embed)))
+    return settings
+
+
 def open_optimized_model(model: str, settings: Settings, device: Device, options: Options, folder: str) -> Session:
     """The CPU provider's cache: save the optimized graph, and reopen it with the optimizer off."""
-    saved = os.path.join(folder, "optimized.onnx")
+    saved = os.path.join(folder, OPTIMIZED_MODEL)
     if os.path.exists(saved):
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         return open_session(saved, settings, device, options)

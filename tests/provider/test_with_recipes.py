@@ -107,3 +107,32 @@ def test_directml_exports_under_the_working_directory(standin, model):
     with process(harness.environment(standin.with_env(STANDIN_BUILT_IN="DmlExecutionProvider").env)):
         session = mxr_cache.with_dml_export(model, ort.SessionOptions(), "DmlExecutionProvider", {}, "unused")
         assert answer(session) == expected(0) and Path("model", "Partition_0.bin").exists()
+
+
+def test_the_built_in_provider_refuses_the_open_dimensions_that_its_cache_confuses(built_in):
+    model = models.dense(Path("model.onnx"), batch="N")
+    with process(harness.environment(built_in.env)):
+        with pytest.raises(ValueError, match="Pin each"):
+            mxr_cache.with_cache_dir(model, ort.SessionOptions(), "MIGraphXExecutionProvider", {}, "a")
+        (pinned := ort.SessionOptions()).add_free_dimension_override_by_name("N", 1)
+        assert answer(mxr_cache.with_cache_dir(model, pinned, "MIGraphXExecutionProvider", {}, "a")) == expected(0)
+
+
+def test_another_vendors_context_is_loaded_and_after_damage_compiled_again(qnn, model):
+    code = (
+        "import mxr_cache, sys, onnxruntime as ort; from pathlib import Path\n"
+        "from mxr_cache.provider.discovery import load_plugin, plugin_at\n"
+        "device = load_plugin(plugin_at(Path(sys.argv[1])))[0]\n"
+        f"mxr_cache.with_epcontext('model.onnx', ort.SessionOptions(), device, {qnn.options!r}, 'mxr')"
+    )
+
+    def files_after_a_start():
+        result = harness.finish(harness.spawn(qnn.with_env(PYTHONPATH=harness.SCRIPT.parent), "-c", code, qnn.library))
+        assert result.code == 0, result.err
+        return harness.contents(Path("mxr"))
+
+    stored = files_after_a_start()
+    assert len(stored) == 2 and files_after_a_start() == stored
+    (context,) = Path("mxr").glob("*/model_ctx.onnx")
+    context.write_bytes(b"")
+    assert files_after_a_start().keys() == stored.keys() and context.stat().st_size

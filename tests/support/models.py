@@ -183,3 +183,25 @@ def detector(path, seed, offset=-22.0):
     body, head = (np.random.default_rng(n).standard_normal((16, 4), np.float32) for n in (99, seed))
     stored = {"body": body * 50, "head": head / 4, "offset": np.float32(offset)}
     return save(path, nodes, [tensor("x", FLOAT, [32, 16])], [tensor("y", FLOAT, [32, 8])], stored)
+
+
+def doubling_loop(path):
+    """It doubles a whole number three times."""
+    whole, flag = TensorProto.INT64, TensorProto.BOOL
+    nodes = [node("Identity", ["go"], ["go on"]), node("Add", ["value", "value"], ["doubled"])]
+    inputs = [tensor("turn", whole, []), tensor("go", flag, []), tensor("value", whole, [1])]
+    body = helper.make_graph(nodes, "body", inputs, [tensor("go on", flag, []), tensor("doubled", whole, [1])])
+    nodes = [node("Loop", ["turns", "always", "x"], ["t"], body=body), node("Abs", ["t"], ["y"])]
+    constants = {"turns": np.int64(3), "always": np.bool_(True)}
+    return save(path, nodes, [tensor("x", whole, [1])], [tensor("y", whole, [1])], constants)
+
+
+def quantized(path):
+    """dense(), on an input that is rounded to 8 bits."""
+    nodes = [
+        node("QuantizeLinear", ["x", "step"], ["q"]),
+        node("DequantizeLinear", ["q", "step"], ["d"]),
+        node("MatMul", ["d", "w"], ["y"]),
+    ]
+    ends = [tensor("x", FLOAT, [1, 32])], [tensor("y", FLOAT, [1, 16])]
+    return save(path, nodes, *ends, {"w": weights(0), "step": np.float32(0.02)})
