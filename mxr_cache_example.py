@@ -17,11 +17,9 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.util
-import json
 import multiprocessing
 import os
 import re
-import shlex
 import shutil
 import signal
 import sys
@@ -29,7 +27,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +40,11 @@ Array = np.ndarray[Any, Any]
 Device = Any  # one of ort.get_ep_devices()
 Options = dict[str, str]
 CACHE_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"
+ONE_AT_A_TIME = threading.RLock()  # all threads share that variable and the working directory
+NO_CONTEXT = "EPContext needs one partition, no scalar input and a name to pin each open dimension by. Use cache_dir."
+# The config entries that change a program. SessionOptions cannot list its entries, so each is asked for by name.
+PRECISION = ["fp16_enable", "bf16_enable", "fp8_enable", "int8_enable", "int8_calibration_table_name"]
+TUNING = ["exhaustive_tune", "compute_mode", "mlss_use_specific_ops", "model_arch", "disable_caching"]
 
 # --- 1. Open a session ------------------------------------------------------------------------------------------------
 
@@ -58,9 +61,9 @@ def new_settings(dims: dict[str, int]) -> Settings:
 def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
     settings.add_provider_for_devices([device], options)
-    session = ort.InferenceSession(model, settings, enable_fallback=0)
-    session.has_cache = bool(os.environ.get(CACHE_VARIABLE) or options.get("cache_dir"))  # for was_loaded()
-    return session
+    with ONE_AT_A_TIME:
+        session = ort.InferenceSession(model, settings, enable_fallback=0)
+    return note_folder(session, os.environ.get(CACHE_VARIABLE) or options.get("cache_dir"))
 
 
 # --- 2. Turn the cache on, in one of three ways -----------------------------------------------------------------------
@@ -68,76 +71,108 @@ def open_session(model: str, settings: Settings, device: Device, options: Option
 
 def with_cache_dir(model: str, settings: Settings, device: Device, options: Options, folder: str | Path) -> Session:
     """The provider's option. It keeps one .mxr file in the folder for each input shape."""
-    path = str(subfolder_for(model, options, folder))
+    path = subfolder(folder, model, settings, device, options)
+    value = str(path)
     if is_umbrella(device.ep_metadata["library_path"]):  # it ends a path at its first space, unless that is in quotes
-        path = '"' + path.replace("\\", "\\\\").replace('"', '\\"') + '"'
+        value = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     with cache_variable(""):
-        return open_session(model, settings, device, options | {"cache_dir": path})
+        return note_folder(open_session(model, settings, device, options | {"cache_dir": value}), path)
 
 
 def with_env_var(model: str, settings: Settings, device: Device, options: Options, folder: str | Path) -> Session:
     """The same cache, for code whose options you cannot change. No quoting gets a space in the path through."""
-    with cache_variable(str(subfolder_for(model, options, folder))):
-        return open_session(model, settings, device, options)
+    path = subfolder(folder, model, settings, device, options)
+    with cache_variable(str(path)):
+        return note_folder(open_session(model, settings, device, options), path)
 
 
 def with_epcontext(
     model: str, settings: Settings, device: Device, options: Options, folder: str | Path, embed: bool = False
 ) -> Session:
-    """Compile once into a context model, and open that from then on. It has fixed shapes: use a folder for each."""
-    model = os.path.abspath(model)
-    context = subfolder_for(model, options, folder) / "model_ctx.onnx"
+    """Compile once into a context model, which has fixed shapes, and open that from then on."""
     with cache_variable(""):
-        if context.exists():
-            return open_session(str(context), settings, device, options)
-        settings.add_session_config_entry("ep.context_enable", "1")
-        settings.add_session_config_entry("ep.context_file_path", context.name)
-        settings.add_session_config_entry("ep.context_embed_mode", "1" if embed else "0")
-        # That path cannot hold a space, so work from inside. Without cache_dir, some releases write no .mxr.
-        with contextlib.chdir(context.parent):
-            return open_session(model, settings, device, options | {"cache_dir": "."})
+        model = os.path.abspath(model)
+        path = subfolder(folder, model, settings, device, options, input_shapes(model, settings), embed).absolute()
+        try:
+            return note_folder(open_session(str(path / "model_ctx.onnx"), settings, device, options), path)
+        except Exception:  # it is missing, damaged or from before an update. `settings` has the provider by now
+            settings.add_session_config_entry("ep.context_enable", "1")
+            settings.add_session_config_entry("ep.context_file_path", "model_ctx.onnx")
+            settings.add_session_config_entry("ep.context_embed_mode", "1" if embed else "0")
+        with working_in_a_draft_of(path), cache_variable("."):  # without a cache folder, some releases write no .mxr
+            return note_folder(ort.InferenceSession(model, settings, enable_fallback=0), None)
 
 
-def subfolder_for(model: str, options: Options, folder: str | Path) -> Path:
+def subfolder(folder: str | Path, model: str, settings: Settings, gpu: Device, options: Options, *more: object) -> Path:
     """The provider does not notice new weights, operators or precision. So give each version a folder of its own."""
-    digest = hashlib.sha256()
-    for path in [Path(model), *external_data(model)]:
-        with open(path, "rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    variables = {name: value for name, value in os.environ.items() if name.startswith("ORT_MIGRAPHX_") and value}
-    variables.pop(CACHE_VARIABLE, None)
-    digest.update(json.dumps([options, variables], sort_keys=True).encode())
-    subfolder = Path(folder, digest.hexdigest()[:16])
-    subfolder.mkdir(parents=True, exist_ok=True)  # the provider does not, and fails after the whole compile
-    return subfolder
+    entries = {name: value for name, value in os.environ.copy().items() if name.startswith("ORT_MIGRAPHX_") and value}
+    entries.pop(CACHE_VARIABLE, None)
+    for prefix in ("ep.migraphx.", f"ep.{gpu.ep_name.lower()}."):
+        for name in [prefix + form + entry for entry in PRECISION + TUNING for form in ("", "migraphx_")]:
+            with contextlib.suppress(RuntimeError):  # it is not set
+                entries[name] = settings.get_session_config_entry(name)
+    digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
+    with ONE_AT_A_TIME:
+        for source in model_files(model):
+            with open(source, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        path = Path(folder, digest.hexdigest()[:16])
+        path.mkdir(parents=True, exist_ok=True)  # the provider does not, and fails after the whole compile
+    return path
 
 
-def external_data(model: str) -> list[Path]:
-    """The files that hold a model's weights. Protobuf stores each as "location", a length in base 128, and a name."""
+def model_files(model: str) -> list[Path]:
+    """With its external data. Protobuf stores each such file as "location", a length in base 128, and a name."""
     content = Path(model).read_bytes()
-    names = set()
+    if loop := re.search(rb'"\x04(Loop|Scan)', content):  # a node's operator
+        raise ValueError(f"A {loop[1].decode()} cannot be cached, as MIGraphX saves it wrongly. Use cached_session().")
+    files = [Path(model)]
     for match in re.finditer(rb"\n\x08location\x12([\x80-\xff]*[\x00-\x7f])", content):
         length = sum(byte % 128 * 128**place for place, byte in enumerate(match[1]))
-        names.add(os.fsdecode(content[match.end() : match.end() + length]))
-    files = [Path(model).parent / name for name in sorted(names)]
-    return [file for file in files if os.path.isfile(file)]  # a tensor, too, can be named "location"
+        files.append(Path(model).parent / os.fsdecode(content[match.end() : match.end() + length]))
+    return [file for file in dict.fromkeys(files) if os.path.isfile(file)]  # a tensor, too, can be named "location"
+
+
+def input_shapes(model: str, settings: Settings) -> list[object]:
+    """SessionOptions cannot list its pinned sizes, so see what they make of the inputs. It is quick unoptimized."""
+    level, settings.graph_optimization_level = settings.graph_optimization_level, ort.GraphOptimizationLevel(0)
+    inputs = ort.InferenceSession(model, settings, ["CPUExecutionProvider"]).get_inputs()
+    settings.graph_optimization_level = level
+    return [spec.shape for spec in inputs]
 
 
 @contextlib.contextmanager
 def cache_variable(value: str) -> Iterator[None]:
     """The variable overrules every other way to name a folder, unless it is empty. Set it, and then put it back."""
-    previous = os.environ.get(CACHE_VARIABLE)
-    os.environ[CACHE_VARIABLE] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[CACHE_VARIABLE]
-        else:
-            os.environ[CACHE_VARIABLE] = previous
+    with ONE_AT_A_TIME:
+        os.putenv(CACHE_VARIABLE, value)  # the plugin sees this, and os.environ stays as other threads know it
+        try:
+            yield
+        finally:
+            os.putenv(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))
+
+
+@contextlib.contextmanager
+def working_in_a_draft_of(folder: Path) -> Iterator[None]:
+    """A context's path cannot hold a space, so work from inside. Its files move to the folder once they are whole."""
+    with contextlib.ExitStack() as undo:
+        (draft := folder / f"draft-{os.urandom(4).hex()}").mkdir()
+        undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        with contextlib.chdir(draft):
+            yield
+        if (draft / "model_ctx.onnx").exists() and len(list(draft.glob("*.mxr"))) != 1:
+            raise ValueError(NO_CONTEXT)
+        for file in [*draft.glob("*.mxr"), *draft.glob("*.onnx")]:
+            with contextlib.suppress(PermissionError):  # on Windows, another worker is reading its own copy there
+                file.replace(folder / file.name)
 
 
 # --- 3. Prove a load: a fast start is no proof, since the GPU compiler has a cache of its own -------------------------
+
+
+def note_folder(session: Session, folder: str | Path | None) -> Session:
+    session.cache_folder = folder  # for was_loaded()
+    return session
 
 
 def backdate(folder: str | Path) -> dict[Path, int]:
@@ -145,23 +180,20 @@ def backdate(folder: str | Path) -> dict[Path, int]:
     for file in Path(folder).rglob("*.mxr"):
         earlier = file.stat().st_mtime - 60
         os.utime(file, (earlier, earlier))
-    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
+    return {file.resolve(): file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
 
 
 def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
     """Ask after a run(). Untouched files show a load, once the other reasons for them are ruled out."""
-    if Path(os.environ.get(CACHE_VARIABLE) or folder).resolve() != Path(folder).resolve():
-        return False  # another folder may have served
-    if not all(any(subfolder.rglob("*.mxr")) for subfolder in Path(folder).glob("*/")):
-        return False  # a recipe saved nothing, as with disable_caching
     parts = session.get_provider_graph_assignment_info()  # get_providers() lists even a provider that took no node
     on_gpu = {node.op_type for part in parts if part.ep_name != "CPUExecutionProvider" for node in part.get_nodes()}
     if not on_gpu or ("EPContext" in on_gpu and len(on_gpu) > 1):
         return False  # the CPU ran it all, or nodes beside a context were compiled
-    if "EPContext" not in on_gpu and not getattr(session, "has_cache", True):
+    own_folder = getattr(session, "cache_folder", os.environ.get(CACHE_VARIABLE) or folder)
+    if not own_folder and "EPContext" not in on_gpu:
         return False  # this session was given no folder
-    after = {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*.mxr")}
-    return bool(before) and after == before
+    after = {file.resolve(): file.stat().st_mtime_ns for file in Path(own_folder or folder).glob("*.mxr")}
+    return bool(after) and after.items() <= before.items()
 
 
 # --- 4. Compare outputs: two compiles may pick other kernels, so the last digits can differ ---------------------------
@@ -169,6 +201,7 @@ def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) ->
 # The relative error that is allowed, by the bits of the floating-point type.
 KERNEL_NOISE = {16: 5e-3, 32: 1e-4, 64: 1e-9}  # between two compiles
 DEVICE_NOISE = {16: 5e-2, 32: 1e-2, 64: 1e-2}  # between the GPU and the CPU
+QUANTIZED_NOISE = {16: 0.15, 32: 0.15, 64: 0.15}  # the same, where a last digit can tip a value to the next step
 VERDICTS = ["identical", "close", "inconclusive", "different"]  # from best to worst
 
 
@@ -178,6 +211,7 @@ def compare(fresh: list[Array], other: list[Array], noise: dict[int, float]) -> 
     return max(verdicts, key=VERDICTS.index, default="inconclusive")
 
 
+@np.errstate(all="ignore")  # a NaN or an infinity on one side fails the last test
 def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
     if (fresh.shape, fresh.dtype) != (other.shape, other.dtype):
         return "different"
@@ -186,27 +220,20 @@ def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
     differs = (fresh != other) & ~(np.isnan(fresh) & np.isnan(other))
     if not differs.any():
         return "identical" if np.isfinite(fresh).any() else "inconclusive"  # any program might give all NaN
-    with np.errstate(all="ignore"):  # a NaN or an infinity on one side fails the test below
-        allowed = noise[precision_of(fresh)]
-        values = fresh[differs].astype(float)
-        # A value near zero may be as far off as a typical one. But huge values, such as pixels, must not excuse it.
-        sizes = abs(fresh[np.isfinite(fresh) & (fresh != 0)])
-        typical = min(max(np.sqrt(np.mean(values**2)), np.quantile(sizes, 0.25) if sizes.size else 0), 4)
-        errors = abs(other[differs] - values) / np.maximum(abs(values), typical)
-        return "close" if np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 8 * allowed else "different"
-
-
-def precision_of(output: Array) -> int:
-    """A model that computes in fp16 often returns float32. Then it has many fractions, and all fit float16."""
-    fractions = np.unique(output[output % 1 > 0])
-    return 16 if len(fractions) >= 16 and np.all(fractions == fractions.astype(np.float16)) else 8 * output.itemsize
+    fractions = np.unique(fresh[fresh % 1 > 0])  # a model that computes in fp16 often returns float32
+    is_half = len(fractions) >= 16 and np.all(fractions == fractions.astype(np.float16))
+    allowed = noise[16 if is_half else 8 * fresh.itemsize]
+    # A value near zero may be as far off as a typical one. But huge values, such as pixels, must not excuse it.
+    values, sizes = fresh[differs].astype(float), abs(fresh[np.isfinite(fresh) & (fresh != 0)]).astype(float)
+    small = np.quantile(sizes, 0.25) if sizes.size else 0
+    typical = np.clip(np.sqrt(np.mean(values**2)), small, max(10 * small, 4))
+    errors = abs(other[differs] - values) / np.maximum(abs(values), typical)
+    return "close" if np.sqrt(np.mean(errors**2)) <= allowed and errors.max() <= 8 * allowed else "different"
 
 
 # --- 5. Find AMD's plugin, register it and pick the GPU ---------------------------------------------------------------
 
-LIBRARIES = [
-    name for stem in ("amdgpu-ep", "migraphx-ep", "migraphx-backend") for name in (f"{stem}.dll", f"lib{stem}.so")
-]
+LIBRARIES = ["amdgpu-ep", "migraphx-ep", "migraphx-backend"]
 PACKAGE_FAMILIES = [
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
@@ -232,18 +259,17 @@ def find_packages() -> list[Path]:
 
 
 def find_plugin(given: str | Path | None) -> Path:
-    """The given library, or the one in the given folder, or the one in the newest Windows ML package."""
+    """The library that is given or that MXR_EP_LIBRARY names, or the one in that folder, or else Windows ML's."""
     if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
         raise RuntimeError(f"onnxruntime {ort.__version__} is too old. Install 1.24 or newer.")
-    for place in [Path(given)] if given else find_packages():
-        inside = [folder / name for name in LIBRARIES for folder in (place, place / "ExecutionProvider")]
-        for file in [place, *inside]:
-            if file.name.lower() in LIBRARIES and file.is_file():
+    given = given or os.environ.get("MXR_EP_LIBRARY", "").strip().strip('"')  # cmd.exe keeps quotes and spaces
+    names = [name for stem in LIBRARIES for name in (f"{stem}.dll", f"lib{stem}.so")]
+    for place in [Path(given).expanduser()] if given else find_packages():
+        for file in [place, *(place / folder / name for name in names for folder in (".", "ExecutionProvider"))]:
+            if file.name.lower() in names and file.is_file():
                 return file.absolute()
-    raise FileNotFoundError(
-        f"AMD's plugin is not in {given or 'Windows ML'}. Give --ep-library the path of amdgpu-ep, or on Windows run "
-        "with --install-ep in a clone. To watch the modes with no GPU: python -m uv run tests/on_standin.py"
-    )
+    cure = "Give --ep-library the path of amdgpu-ep. The checker needs no GPU, and on Windows has --install-ep."
+    raise FileNotFoundError(f"AMD's plugin is not {f'in {given}' if given else 'installed'}. {cure} {GET_CHECKER}")
 
 
 def is_umbrella(library: str | Path) -> bool:
@@ -251,121 +277,86 @@ def is_umbrella(library: str | Path) -> bool:
     return "amdgpu-ep" in Path(library).name.lower()
 
 
-def listed_gpus(library: Path) -> list[Device]:
-    listed = [gpu for gpu in ort.get_ep_devices() if "library_path" in gpu.ep_metadata]
-    return [gpu for gpu in listed if Path(gpu.ep_metadata["library_path"]).resolve() == library.resolve()]
-
-
-def adapter_number(gpu: Device) -> int:
-    return int(gpu.device.metadata.get("DxgiAdapterNumber", 0))
-
-
-def pick_gpu(library: Path) -> tuple[Device, Options]:
-    """Take the lowest adapter, not the first: a virtual display can list a copy of the GPU, which fails."""
-    if not listed_gpus(library):  # a process can register it only once
-        name = "AMDGPUExecutionProvider" if is_umbrella(library) else "MIGraphXExecutionProvider"
-        ort.register_execution_provider_library(name, str(library.absolute()))
-    gpus = listed_gpus(library)
-    if not gpus:
+def list_gpus(library: Path, may_register: bool = True) -> list[Device]:
+    """A process can register a library only once."""
+    plugins = [gpu for gpu in ort.get_ep_devices() if "library_path" in gpu.ep_metadata]
+    if gpus := [gpu for gpu in plugins if Path(gpu.ep_metadata["library_path"]).resolve() == library.resolve()]:
+        return gpus
+    if not may_register:
         raise RuntimeError("AMD's plugin lists no GPU. Check the driver.")
-    gpu = min(gpus, key=adapter_number)
+    name = "AMDGPUExecutionProvider" if is_umbrella(library) else "MIGraphXExecutionProvider"
+    ort.register_execution_provider_library(name, str(library.absolute()))
+    return list_gpus(library, may_register=False)
+
+
+def rank(gpu: Device) -> tuple[bool, int]:
+    """Cards first, then by adapter. Only a card is Discrete: not an integrated GPU, nor a virtual display's copy."""
+    return gpu.device.metadata.get("Discrete") != "1", int(gpu.device.metadata.get("DxgiAdapterNumber", 0))
+
+
+def pick_gpu(library: Path, adapter: int | None = None) -> tuple[Device, Options]:
+    """The GPU on that adapter, or else the best one. The order of the plugin's list means nothing."""
+    gpus = list_gpus(library)
+    gpu = min((gpu for gpu in gpus if adapter in (None, rank(gpu)[1])), key=rank)
     if is_umbrella(library):  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
-        return gpu, {"profile": "migraphx", "device_id": str(adapter_number(gpu))}
+        return gpu, {"profile": "migraphx", "device_id": str(rank(gpu)[1])}
     return gpu, {"device_id": str(gpus.index(gpu))}  # a back end lists them in HIP's order
 
 
-# --- 6. Get the model -------------------------------------------------------------------------------------------------
+# --- 6. Put it together: each start is a new process, as a restart of an application would be -------------------------
 
+MODES: dict[str, Any] = {"cache_dir": with_cache_dir, "env_var": with_env_var, "epcontext": with_epcontext}
+GET_CHECKER = "For the checker, run this file in a clone, after `pip install -r requirements.txt`."
+UPDATE = "Update AMD's package and the driver, or see Troubleshooting in the README."
 HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
 
 
-def download_resnet(target: Path) -> None:
-    """The file gets its name only when it is whole, and never replaces another."""
-    import requests  # here, so that the recipes do not need it
-
-    say(f"Downloading {target} from the ONNX Model Zoo...")
-    part = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part")
-    digest = hashlib.sha256()
-    try:
-        with open(part, "xb") as file, requests.get(RESNET_URL, stream=True, timeout=30) as response:
-            response.raise_for_status()
-            for chunk in response.iter_content(2**20):
-                digest.update(chunk)
-                file.write(chunk)
-                if sys.stderr.isatty():
-                    print(f"{file.tell() / 1e6:.0f} of 102 MB", end="\r", file=sys.stderr, flush=True)
-        if digest.hexdigest() != RESNET_SHA256:
-            raise OSError("what arrived has the wrong SHA-256")
-        if not os.path.lexists(target):
-            part.rename(target)
-    except OSError as error:
-        raise OSError(f"The download failed: {error}. Save {RESNET_URL} as {target}, or give any --model.") from error
-    finally:
-        part.unlink(missing_ok=True)
+class Gpu(NamedTuple):
+    rank: tuple[bool, int]
+    name: str
+    library: Path
+    variables: Options  # without which the library does not list it
 
 
-# --- 7. Make each start in a new process, as a restart of an application would ----------------------------------------
-
-MODES: dict[str, Callable[..., Session]] = {
-    "cache_dir": with_cache_dir,
-    "env_var": with_env_var,
-    "epcontext": with_epcontext,
-}
+def describe_gpus(library: Path, variables: Options) -> list[Gpu]:
+    os.environ.update(variables)
+    names = [(rank(gpu), gpu.device.metadata.get("Description", "AMD")) for gpu in list_gpus(library)]
+    return [Gpu(place, f"{name}, adapter {place[1]}", library, variables) for place, name in names]
 
 
-class Job(NamedTuple):
-    model: str
-    dims: dict[str, int]
-    inputs: dict[str, Array]
-
-
-class Start(NamedTuple):
-    outputs: list[Array]
-    seconds: float
-    loaded: bool
-    gpus: list[str]  # the one that was used comes first
-
-
-def start_on_cpu(model: str) -> tuple[Job, list[Array]]:
-    """Make random inputs, with a size of 1 for each open dimension, and get the CPU's outputs for them."""
-    try:
-        session = ort.InferenceSession(model, providers=["CPUExecutionProvider"], enable_fallback=0)
-    except Exception as error:  # onnxruntime's errors have no narrower base class
-        raise RuntimeError(f"it is no ONNX model that opens here. Download or export it again. {error}") from error
+def start_on_cpu(model: str) -> tuple[dict[str, int], dict[str, Array], list[Array]]:
+    """Returns a size of 1 for each open dimension, random inputs of that size, and the CPU's outputs for them."""
+    session = ort.InferenceSession(model, providers=["CPUExecutionProvider"], enable_fallback=0)
     dims = {dim: 1 for spec in session.get_inputs() for dim in spec.shape if isinstance(dim, str)}
-    random = np.random.default_rng(0)
-    inputs = {}
+    random, inputs = np.random.default_rng(0), {}
     for spec in session.get_inputs():
-        kind = re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", spec.type)
-        if not kind:
-            raise RuntimeError(f"this script cannot make an input of {spec.type}. The checker takes --inputs.")
+        if not (kind := re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", spec.type)):
+            raise RuntimeError(f"this script cannot make an input of {spec.type}")
         shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
         inputs[spec.name] = random.uniform(1, 2, shape).astype("float32" if kind[1] == "float" else kind[1])
-    try:
-        return Job(model, dims, inputs), [np.atleast_1d(output) for output in session.run(None, inputs)]
-    except Exception as error:
-        raise RuntimeError(f"{error} (Each open dimension was 1. The checker takes --dim and --inputs.)") from error
+    outputs, again = ([np.atleast_1d(output) for output in session.run(None, inputs)] for _ in range(2))
+    if compare(outputs, again, KERNEL_NOISE) == "different":
+        raise RuntimeError("it draws random numbers, so no outputs can be compared")
+    return dims, inputs, outputs
 
 
-def start_on_gpu(library: Path, job: Job, mode: str) -> Start:
-    """The mode is "fresh" or one of MODES. It also names the folder: a relative path has no space in it."""
-    gpu, options = pick_gpu(library)
-    before = backdate(mode)
-    began = time.perf_counter()
-    if mode == "fresh":
-        session = open_session(job.model, new_settings(job.dims), gpu, options)
-    else:
-        session = MODES[mode](job.model, new_settings(job.dims), gpu, options, mode)
-    outputs = [np.atleast_1d(output) for output in session.run(None, job.inputs)]  # MIGraphX has no scalars
-    seconds = time.perf_counter() - began
-    gpus = sorted(listed_gpus(library), key=adapter_number)
-    names = [f"{gpu.device.metadata.get('Description', 'AMD')}, adapter {adapter_number(gpu)}" for gpu in gpus]
-    return Start(outputs, seconds, was_loaded(session, mode, before), names)
+def start_on_gpu(gpu: Gpu, model: str, dims: dict[str, int], inputs: dict[str, Array], mode: str) -> tuple[Any, ...]:
+    """Returns the outputs, the seconds and whether it loaded. The folder is named after the mode, with no space."""
+    os.environ.update(gpu.variables)
+    arguments = model, new_settings(dims), *pick_gpu(gpu.library, gpu.rank[1])
+    before, began = backdate(mode), time.perf_counter()
+    session = open_session(*arguments) if mode == "fresh" else MODES[mode](*arguments, mode)
+    outputs = [np.atleast_1d(output) for output in session.run(None, inputs)]  # MIGraphX has no scalars
+    return outputs, time.perf_counter() - began, was_loaded(session, mode, before)
 
 
 def prepare_process(work: str) -> None:
+    def exit_with_parent() -> None:  # if the script is killed, its worker would otherwise wait for ever
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
     os.chdir(work)
     os.environ.pop(CACHE_VARIABLE, None)  # with a leftover one, the fresh compile would be a load
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C does not wait for the compile
@@ -373,23 +364,15 @@ def prepare_process(work: str) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def exit_with_parent() -> None:
-    """If the script is killed, its worker would otherwise wait for ever."""
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)
-
-
-def in_new_process(step: str, work: str, function: Callable[..., Any], *arguments: object) -> Any:
-    """Call the function in the folder `work`. An error or a crash becomes a RuntimeError that names the step."""
-    say(f"{step}...")
+def in_new_process(work: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the function in the folder `work`, and show the time passing. An error or a crash becomes a RuntimeError."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process, (work,)) as pool:
-        result = pool.submit(function, *arguments)
+        result, began = pool.submit(function, *arguments), time.monotonic()
+        while sys.stderr.isatty() and not wait([result], timeout=1).done:
+            print(f"{time.monotonic() - began:.0f} s", end="\r", file=sys.stderr, flush=True)
         if error := result.exception():
-            raise RuntimeError(f"{step} failed: {' '.join(str(error).split())}")
+            raise RuntimeError(" ".join(str(error).split()).rstrip(".") + ".")
         return result.result()
-
-
-# --- 8. Put it together -----------------------------------------------------------------------------------------------
 
 
 def say(text: str, result: bool = False) -> None:
@@ -398,91 +381,114 @@ def say(text: str, result: bool = False) -> None:
     print(text, file=sys.stdout if result else sys.stderr, flush=True)
 
 
-def shell_command(words: list[str]) -> str:
-    """For PowerShell on Windows, which doubles a quote, curly ones too. For a POSIX shell elsewhere."""
-    if sys.platform != "win32":
-        return shlex.join(words)
-    return "& " + " ".join("'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" for word in words)
+def find_gpus(library: Path, work: str) -> list[Gpu]:
+    """Best first. amdgpu-ep can mix up two GPUs, or fail on them, so then take the back end that lies beside it."""
+    backend = library.with_name(library.name.replace("amdgpu-ep", "migraphx-backend"))
+    second_alone = {"HIP_VISIBLE_DEVICES": os.environ.get("HIP_VISIBLE_DEVICES", "1")}  # or the back end can omit it
+    gpus: dict[tuple[object, Path], Gpu] = {}
+    for way in [(backend, second_alone), (backend, {}), (library, {})]:
+        try:
+            if len(gpus) < 2:
+                gpus |= {(gpu.rank, gpu.library): gpu for gpu in in_new_process(work, describe_gpus, *way)}
+        except RuntimeError as error:
+            if not gpus and way == (library, {}):
+                raise RuntimeError(f"{library} cannot be used: {error} {UPDATE}") from None
+    return [gpus[place] for place in sorted(gpus)]
 
 
-def compile_fresh(library: Path, job: Job, work: str) -> tuple[Path, Start]:
-    """From 1.31, onnxruntime refuses amdgpu-ep on a PC with two adapters. The back end beside it works alone."""
+def try_mode(step: int, mode: str, fresh: list[Array], work: str, *job: object) -> bool:
+    """Returns False if its line says NO, different or inconclusive."""
     try:
-        return library, in_new_process(f"Compiling with {library}", work, start_on_gpu, library, job, "fresh")
-    except RuntimeError as error:
-        backend = library.with_name(library.name.lower().replace("amdgpu-ep", "migraphx-backend"))
-        if not is_umbrella(library) or not backend.exists():
-            raise RuntimeError(f"{error} (Update AMD's package and the driver, or see Troubleshooting.)") from error
-        say(f"{error} (Trying its back end alone.)")
-        return compile_fresh(backend, job, work)
-
-
-def try_mode(mode: str, library: Path, job: Job, fresh: Start, work: str) -> bool:
-    try:
-        cold = in_new_process(f"The cold start of {mode}", work, start_on_gpu, library, job, mode)
-        warm = in_new_process(f"The warm start of {mode}", work, start_on_gpu, library, job, mode)
+        say(f"[{step}/8] The cold start of {mode}, which compiles...")
+        _, cold_seconds, _ = in_new_process(work, start_on_gpu, *job, mode)
+        say(f"[{step + 1}/8] The warm start of {mode}...")
+        outputs, warm_seconds, loaded = in_new_process(work, start_on_gpu, *job, mode)
     except RuntimeError as error:
         if shutil.disk_usage(work).free < 2**20:  # the provider's error does not tell
-            say(f"error: The disk that holds {work} is full. Free some space, or set TMPDIR to another disk.")
-            sys.exit(2)
-        say(f"{mode:<10} loaded from disk: NO   {error}", result=True)
-        return False
-    verdict = compare(fresh.outputs, warm.outputs, KERNEL_NOISE)
-    line = f"{mode:<10} loaded from disk: {'yes' if warm.loaded else 'NO':<4} outputs vs fresh: {verdict:<12}"
-    say(f"{line} cold {cold.seconds:.2f} s, warm {warm.seconds:.2f} s", result=True)
-    return warm.loaded and verdict in ("identical", "close")
+            raise OSError(f"The disk that holds {work} is full. Free some space, or set TMPDIR to another.") from None
+        is_ruled_out = bool(re.search("needs one partition|dynamic input shapes", str(error)))
+        outcome = f"skipped: {NO_CONTEXT}" if is_ruled_out else f"loaded from disk: NO   {error}"
+        say(f"{mode:<10} {outcome}", result=True)
+        return is_ruled_out
+    verdict = compare(fresh, outputs, KERNEL_NOISE)
+    line = f"{mode:<10} loaded from disk: {'yes' if loaded else 'NO':<4} outputs vs fresh: {verdict:<12}"
+    say(f"{line} cold {cold_seconds:.2f} s, warm {warm_seconds:.2f} s", result=True)
+    return bool(loaded) and verdict in ("identical", "close")
 
 
-def run_example(model: Path, library: Path, work: str) -> bool:
-    """Returns whether all holds. Raises OSError or RuntimeError where nothing can be checked."""
+def run_example(model: str, library: Path, work: str) -> bool:
+    """Returns whether all holds. Raises an error where nothing can be checked."""
+    is_quantized = b"QuantizeLinear" in model_files(model)[0].read_bytes()
+    say("This makes four compiles. On a real GPU, each takes from some seconds to a quarter of an hour or more.")
+    say(f"[1/8] Running {model} on the CPU, with each open dimension at 1, and looking for GPUs...")
+    try:
+        dims, inputs, on_cpu = in_new_process(work, start_on_cpu, model)
+    except RuntimeError as error:
+        cure = "If it is no whole ONNX model, download or export it again. The checker takes --dim and --inputs."
+        raise RuntimeError(f"{model} cannot be checked: {error} {cure}") from None
+    for gpu in (gpus := find_gpus(library, work)):
+        say(f"[2/8] A fresh compile on {gpu.name}, with {gpu.library}...")
+        try:
+            fresh, seconds, _ = in_new_process(work, start_on_gpu, gpu, model, dims, inputs, "fresh")
+            break
+        except RuntimeError as error:
+            say(f"That failed: {error}")
+    else:
+        raise RuntimeError(f"No GPU works: {'; '.join(dict.fromkeys(gpu.name for gpu in gpus))}. {UPDATE}")
+    verdict = compare(fresh, on_cpu, QUANTIZED_NOISE if is_quantized else DEVICE_NOISE)
+    say(f"GPU: {'. Not used: '.join(dict.fromkeys(one.name for one in [gpu, *gpus]))}", result=True)
+    say(f"Fresh compile: {seconds:.2f} s, outputs vs CPU: {verdict}", result=True)
+    works = [try_mode(3 + 2 * n, mode, fresh, work, gpu, model, dims, inputs) for n, mode in enumerate(MODES)]
+    return all(works) and verdict in ("identical", "close")
+
+
+def obtain_model(model: Path) -> str:
+    """A missing resnet50.onnx is downloaded. It gets its name only when it is whole, and never replaces a file."""
+    if model.name == "resnet50.onnx" and not os.path.lexists(model):
+        import requests  # here, so that the recipes do not need it
+
+        say(f"Downloading {model} (102 MB) from the ONNX Model Zoo...")
+        part = model.with_name(f"{model.name}.{os.urandom(4).hex()}.part")
+        try:
+            response = requests.get(RESNET_URL, timeout=30)
+            response.raise_for_status()
+            if hashlib.sha256(response.content).hexdigest() != RESNET_SHA256:
+                raise OSError("what arrived has the wrong SHA-256")
+            part.write_bytes(response.content)
+            if not os.path.lexists(model):
+                part.rename(model)
+        except OSError as error:
+            raise OSError(f"The download failed: {error}. Save {RESNET_URL} as {model}, or give any --model.") from None
+        finally:
+            part.unlink(missing_ok=True)
     if not model.is_file():
         raise FileNotFoundError(f"There is no file {model}. Give --model the path of an .onnx file.")
-    job, cpu_outputs = in_new_process(f"Running {model} on the CPU", work, start_on_cpu, str(model.absolute()))
-    library, fresh = compile_fresh(library, job, work)
-    verdict = compare(fresh.outputs, cpu_outputs, DEVICE_NOISE)
-    say(f"GPU: {'. Not used: '.join(fresh.gpus)}. To pick another, the checker has --device.", result=True)
-    say(f"Fresh compile: {fresh.seconds:.2f} s, outputs vs CPU: {verdict}", result=True)
-    if verdict == "different":
-        say("They are wrong or exchanged, unless the model is quantized or random. The checker can tell.", result=True)
-    working = [try_mode(mode, library, job, fresh, work) for mode in MODES]
-    return all(working) and verdict in ("identical", "close")
+    return str(model.absolute())
 
 
 def main(argv: list[str]) -> int:
-    package = importlib.util.find_spec("mxr_cache")
-    has_checker = bool(package and package.origin)  # a mere folder of that name has no origin
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help=not has_checker)
+    """The checker, in the package mxr_cache, takes every other flag. It also takes over if nothing can be checked."""
+    checker = None
+    with contextlib.suppress(ImportError):  # this file is alone, or the package lacks its requirements
+        checker = importlib.util.find_spec("onnx") and importlib.import_module("mxr_cache.cli").run
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help=not checker)
     parser.add_argument("--model", type=os.path.expanduser, default="resnet50.onnx")
-    parser.add_argument("--ep-library", type=os.path.expanduser)
+    parser.add_argument("--ep-library", help="amdgpu-ep; default: MXR_EP_LIBRARY, or else the Windows ML package")
     flags, other_flags = parser.parse_known_args(argv)
-    if other_flags and has_checker:
-        return run_checker(argv, download=True)
-    if other_flags:
-        say(f"error: {other_flags[0]} is for the checker. Run it in a clone, as the README shows.")
-        return 2
-    model = Path(flags.model)
-    tried_download = False
     try:
-        library = find_plugin(flags.ep_library)
-        if model.name == "resnet50.onnx" and not os.path.lexists(model):
-            tried_download = True
-            download_resnet(model)
+        if other_flags:
+            raise FileNotFoundError(f"{other_flags[0]} is a flag of the checker. {GET_CHECKER}")
+        library, model = find_plugin(flags.ep_library), obtain_model(Path(flags.model))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
             if run_example(model, library, work):
                 return 0
-    except (OSError, RuntimeError) as error:
-        say(str(error) if has_checker else f"error: {error}")
-        return run_checker(argv, download=not tried_download) if has_checker else 2
-    say("Not all holds. With the project's folder mxr_cache beside this file, the checker says why:", result=True)
-    say(shell_command([sys.executable, sys.argv[0], *argv, "--provider", "amdgpu"]), result=True)
+    except (OSError, RuntimeError, ValueError, ImportError) as error:
+        not_begun = isinstance(error, FileNotFoundError)  # the checker would then say the same again
+        if not (checker and not_begun):
+            say(str(error) if checker else f"error: {error}")
+        return checker(argv, download=not_begun) if checker else 2
+    say(f"Not all holds. Add --provider amdgpu to find out why. {'' if checker else GET_CHECKER}", result=True)
     return 1
-
-
-def run_checker(argv: list[str], download: bool) -> int:
-    """The package mxr_cache takes every other flag, and also runs with no AMD GPU."""
-    from mxr_cache.cli import run
-
-    return run(argv, download=download)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+from unittest.mock import patch
 
 import onnxruntime as ort
 import pytest
@@ -32,10 +33,12 @@ def plugin(standin, monkeypatch):
     return standin
 
 
-def in_this_process(step, work, function, *arguments):
+def in_this_process(work, function, *arguments):
     assert script.CACHE_VARIABLE not in os.environ
-    with contextlib.chdir(work):
+    importlib.import_module("standin_machine").hip_order.cache_clear()
+    with contextlib.chdir(work), patch.dict(os.environ), pytest.MonkeyPatch.context() as one_start:
+        importlib.import_module("amd_standin").install(one_start.setattr)  # with nothing registered
         try:
             return function(*arguments)
         except Exception as error:
-            raise RuntimeError(f"{step} failed: {error}") from error
+            raise RuntimeError(f"{error}.") from error

@@ -6,8 +6,10 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ CHECKERS_CODE = 42
 @pytest.fixture
 def run(plugin, capsys, monkeypatch):  # noqa: F811
     """Runs the command with these variables. The package is absent, unless the fixture `checker` follows."""
-    monkeypatch.setitem(sys.modules, "mxr_cache", None)
+    monkeypatch.setitem(sys.modules, "mxr_cache.cli", None)
 
     def run(model, *flags, library=plugin.library, **env):
         for name, value in env.items():
@@ -39,10 +41,8 @@ def run(plugin, capsys, monkeypatch):  # noqa: F811
 def checker(run, monkeypatch):
     """The calls that a made-up package gets."""
     calls = []
-    package, cli = ModuleType("mxr_cache"), ModuleType("mxr_cache.cli")
-    package.__spec__ = SimpleNamespace(origin="__init__.py")
+    cli = ModuleType("mxr_cache.cli")
     cli.run = lambda argv, download=True: calls.append((argv, download)) or CHECKERS_CODE
-    monkeypatch.setitem(sys.modules, "mxr_cache", package)
     monkeypatch.setitem(sys.modules, "mxr_cache.cli", cli)
     return calls
 
@@ -83,12 +83,48 @@ def test_each_verdict_decides_the_exit_code_and_no_checker_can_hide_it(
     monkeypatch.setattr(script.ort, "__version__", env.get("STANDIN_ONNXRUNTIME", script.ort.__version__))
     result = run(model, **env)
     assert (rows(result)[:2], result.code, checker) == ([row, row], code, [])
-    assert result.out.endswith("--provider amdgpu\n") == bool(code)
+    assert ("--provider amdgpu" in result.out.splitlines()[-1]) == bool(code)
 
 
-def test_one_mode_that_fails_is_enough(run):
-    result = run(models.scaled(Path("scalar input.onnx")))
-    assert [row[0] for row in rows(result)] == ["yes", "yes", "NO"] and result.code == 1
+def test_one_mode_that_fails_is_enough(run, model):
+    result = run(model, STANDIN_FAULT="raise:load")  # a cache folder then compiles again, and so does a context
+    assert result.code == 1 and [row[0] for row in rows(result)] == ["NO"] * 3
+    del os.environ["STANDIN_FAULT"]
+    with patch.dict(script.MODES, env_var=lambda *arguments: script.open_session(*arguments[:-1])):
+        result = run(model)
+    assert result.code == 1 and [row[0] for row in rows(result)] == ["yes", "NO", "yes"]
+
+
+RULED_OUT = {
+    "a scalar input": (models.scaled, {}),
+    "an unnamed dimension": (partial(models.dense, batch=None), {}),
+    "two partitions": (partial(models.dense, ops=["Relu", "Tanh", "Abs", "Neg"]), {"STANDIN_UNSUPPORTED": "Tanh"}),
+    "a shape that values decide": (models.compressed, {"STANDIN_UNSUPPORTED": "Compress"}),
+}
+
+
+@pytest.mark.parametrize("release", ["2609", "2610.2"])
+@pytest.mark.parametrize(("make", "env"), RULED_OUT.values(), ids=RULED_OUT)
+def test_a_mode_that_the_model_rules_out_is_skipped(run, make, env, release):
+    result = run(make(Path("model.onnx")), STANDIN_RELEASE=release, **env)
+    assert result.code == 0 and [row[0] for row in rows(result)] == ["yes", "yes"]
+    assert re.match("epcontext +skipped: EPContext needs .* Use cache_dir", result.out.splitlines()[-1])
+
+
+def test_a_loop_is_refused_before_any_compile(run, standin):
+    assert "A Loop cannot be cached" in the_error(run(models.doubling_loop(Path("model.onnx"))))
+    assert not standin.events("compile")
+
+
+def test_a_model_that_draws_random_numbers_gets_no_verdict(run):
+    assert "draws random numbers" in the_error(run(models.unary(Path("model.onnx"), "RandomNormalLike")))
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.1, "close"), (0.5, "different")])
+def test_a_quantized_model_may_be_further_from_the_cpu(run, error, verdict):
+    with patch.dict(sys.modules["standin_faults"].ACTIONS, off=lambda: error):
+        assert f"vs CPU: {verdict}" in run(models.quantized(Path("int8.onnx")), STANDIN_FAULT="off:run").out
+        assert "vs CPU: different" in run(models.dense(Path("fp32.onnx"))).out
 
 
 @pytest.mark.parametrize(
@@ -98,7 +134,7 @@ def test_one_mode_that_fails_is_enough(run):
 def test_a_fresh_compile_must_agree_with_the_cpu(run, checker, fault, verdict, code):
     result = run(models.two_outputs(Path("model.onnx")), STANDIN_FAULT=fault)
     assert f"outputs vs CPU: {verdict}" in result.out and rows(result) == [("yes", "identical")] * 3
-    assert (result.code, checker) == (code, []) and ("The checker can tell" in result.out) == bool(code)
+    assert (result.code, checker) == (code, [])
 
 
 def test_outputs_that_are_all_nan_prove_nothing(run):
@@ -106,10 +142,34 @@ def test_outputs_that_are_all_nan_prove_nothing(run):
     assert result.code == 1 and rows(result) == [("yes", "inconclusive")] * 3
 
 
-def test_it_says_which_gpu_it_took(run, model, monkeypatch):
-    monkeypatch.setattr(script.ort, "__version__", "1.30.1")
-    result = run(model, STANDIN_GPUS="1,0i")
-    assert re.search(r"^GPU: .*integrated.*adapter 0\. Not used: .*adapter 1.*--device", result.out, re.MULTILINE)
+@pytest.mark.parametrize("version", ["1.30.1", "1.32.0"])
+@pytest.mark.parametrize("reversed_in_hip", ["", "1"])
+@pytest.mark.parametrize(("gpus", "card"), [("0i,1", 1), ("1,0i", 1), ("0,1i", 0), ("1i,0", 0), ("1m,0", 0)])
+def test_it_finds_the_card_in_any_order_of_adapters(run, standin, model, gpus, card, reversed_in_hip, version):
+    harness.standin(standin.library.parent, "migraphx-backend")
+    result = run(model, STANDIN_GPUS=gpus, STANDIN_HIP_REVERSED=reversed_in_hip, STANDIN_ONNXRUNTIME=version)
+    assert result.code == 0 and re.match(rf"GPU: STAND-IN for a gfx1100[^.]*adapter {card}\b", result.out)
+    assert standin.events(f"computing on adapter {card}") and not standin.events(f"computing on adapter {1 - card}")
+    assert ("Not used: STAND-IN for an integrated" in result.out) == ("i" in gpus)
+
+
+def test_it_goes_on_to_the_next_gpu_and_names_those_that_it_tried(run, standin, model):
+    harness.standin(standin.library.parent, "migraphx-backend")
+    result = run(model, STANDIN_GPUS="0i,1", STANDIN_FAULT="error:run on adapter 1")
+    assert result.code == 0 and re.match("GPU: .*integrated.*adapter 0. Not used: .*adapter 1", result.out)
+    assert re.search("compile on .*adapter 1.*\nThat failed: stand-in: refused", result.err)
+    assert re.search("adapter 1; .*integrated.*adapter 0", the_error(run(model, STANDIN_FAULT="error:run")))
+
+
+def test_the_steps_are_counted(run, model):
+    assert re.findall(r"^\[(\d)/8\]", run(model).err, re.MULTILINE) == list("12345678")
+
+
+@pytest.mark.parametrize("form", ["{}", '"{}" '])
+def test_the_variable_names_the_library_unless_one_is_given(standin, monkeypatch, form):
+    monkeypatch.setenv("MXR_EP_LIBRARY", form.format(standin.library))
+    other = harness.standin(Path("other").absolute()).library
+    assert (script.find_plugin(None), script.find_plugin(other)) == (standin.library, other)
 
 
 def test_inputs_that_are_whole_numbers(run):
@@ -132,7 +192,7 @@ def test_an_input_of_text_is_named(run):
 
 def test_a_web_page_saved_as_the_model_is_named(run, model):
     model.write_text("<!DOCTYPE html><html>Sign in</html>")
-    assert re.search("no ONNX model.*Download or export it again", the_error(run(model)))
+    assert re.search("no whole ONNX model, download or export it again", the_error(run(model)))
 
 
 def test_a_missing_model_is_named(run):
@@ -147,7 +207,8 @@ def test_a_model_that_cannot_run_at_size_one_points_to_the_checkers_flags(run, t
     ends = ([models.tensor(name, models.FLOAT, [1, 1, f"{name} length"])] for name in "xy")
     nodes = [models.node("Conv", ["x", "w"], ["y"])]
     model = models.save(tmp_path / "model.onnx", nodes, *ends, {"w": np.ones((1, 1, 3), np.float32)})
-    assert "Each open dimension was 1. The checker takes --dim" in the_error(run(model))
+    result = run(model)
+    assert "The checker takes --dim" in the_error(result) and "each open dimension at 1" in result.err
 
 
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell 7 is not on the PATH")
@@ -156,9 +217,8 @@ def test_powershell_reads_a_suggested_command_as_it_was_meant(monkeypatch):
     program = [sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))"]
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        commands = script.shell_command(program + words), "& " + " ".join(map(shell_word, program + words))
-    for command in commands:
-        assert subprocess.check_output(["pwsh", "-NoProfile", "-Command", command], text=True).strip() == ascii(words)
+        command = "& " + " ".join(map(shell_word, program + words))
+    assert subprocess.check_output(["pwsh", "-NoProfile", "-Command", command], text=True).strip() == ascii(words)
 
 
 def test_too_old_an_onnxruntime_is_named(run, model, monkeypatch):
@@ -174,19 +234,19 @@ def test_the_library_may_be_named_by_its_package(run, model):
 @pytest.mark.parametrize("library", [".", "nowhere", "model.onnx"])
 def test_without_the_plugin_it_gives_advice_and_downloads_nothing(run, model, zoo, library):
     error = the_error(run("resnet50.onnx", library=library))
-    assert "--install-ep" in error and "tests/on_standin.py" in error and zoo.seen == []
+    assert "--install-ep" in error and "--ep-library" in error and zoo.seen == []
 
 
-def test_a_full_disk_is_no_verdict(run, checker, model, monkeypatch, capsys):
+def test_a_full_disk_is_no_verdict(run, model, monkeypatch):
     monkeypatch.setattr(script.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    with pytest.raises(SystemExit, match="2"):
-        run(model, STANDIN_FAULT="no_space:save")
-    out, err = capsys.readouterr()
-    assert re.fullmatch("error: The disk .* is full. Free some space.*\n", err) and "NO" not in out and checker == []
+    result = run(model, STANDIN_FAULT="no_space:save")
+    assert re.match("error: The disk .* is full. Free some space", the_error(result)) and "NO" not in result.out
 
 
 def test_a_flag_of_the_checker_names_the_package(run, model):
-    assert "--json is for the checker. Run it in a clone" in the_error(run(model, "--json"))
+    assert "--json is a flag of the checker. For the checker, run this file in a clone" in the_error(
+        run(model, "--json")
+    )
 
 
 @pytest.mark.parametrize("flag", ["--json", "--help", "list"])
@@ -196,11 +256,13 @@ def test_any_other_flag_goes_straight_to_the_checker(run, checker, model, flag):
     assert result == harness.Result(CHECKERS_CODE, "", "") and (argv[1], argv[-1], download) == (str(model), flag, True)
 
 
-@pytest.mark.parametrize("case", [{"library": "."}, {"STANDIN_FAULT": "error:register"}])
-def test_with_no_gpu_that_works_one_line_says_why_and_the_checker_runs(run, checker, model, case):
-    result = run(model, **case)
-    assert result.code == CHECKERS_CODE and [download for _, download in checker] == [True]
-    assert len(result.err.splitlines()) == 1 and not result.out
+def test_with_no_plugin_the_checker_runs_and_alone_says_why(run, checker, model):
+    assert run(model, library=".") == harness.Result(CHECKERS_CODE, "", "") and checker[0][1]
+
+
+def test_with_no_gpu_that_works_one_line_says_why_and_the_checker_runs(run, checker, model):
+    result = run(model, STANDIN_FAULT="error:register")
+    assert result.code == CHECKERS_CODE and "cannot be used: stand-in: refused" in result.err and not result.out
 
 
 def test_a_failed_download_is_not_tried_again_by_the_checker(run, checker, zoo):
@@ -216,16 +278,14 @@ def test_a_failed_download_says_how_to_get_the_model_and_leaves_nothing(run, zoo
     assert why in error and f"Save {zoo.url}/" in error and not list(Path().glob("resnet50*"))
 
 
-def test_a_download_shows_progress_and_gets_its_name_when_it_is_whole(zoo, capsys, monkeypatch):
+def test_a_download_gets_its_name_when_it_is_whole(zoo):
     zoo.plan = [200]
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    script.download_resnet(Path("resnet50.onnx"))
-    assert os.listdir() == ["resnet50.onnx"] and Path("resnet50.onnx").read_bytes() == BODY
-    assert zoo.seen == [("/resnet50-v2-7.onnx", False)] and "3 of 102 MB" in capsys.readouterr().err
+    assert Path(script.obtain_model(Path("resnet50.onnx"))).read_bytes() == BODY
+    assert os.listdir() == ["resnet50.onnx"] and zoo.seen == [("/resnet50-v2-7.onnx", False)]
 
 
-def test_a_file_that_appears_during_the_download_is_kept(zoo):
+def test_a_file_that_appears_during_the_download_is_kept(zoo, monkeypatch):
     zoo.plan = [200]
-    Path("resnet50.onnx").write_text("mine")
-    script.download_resnet(Path("resnet50.onnx"))
-    assert os.listdir() == ["resnet50.onnx"] and Path("resnet50.onnx").read_text() == "mine"
+    monkeypatch.setattr(script, "say", lambda _: Path("resnet50.onnx").write_text("mine"))
+    script.obtain_model(Path("resnet50.onnx"))
+    assert os.listdir() == ["resnet50.onnx"] and Path("resnet50.onnx").read_text() == "mine" and zoo.seen

@@ -91,15 +91,12 @@ def test_a_folder_may_have_a_space(start, recipe, stem, model, tmp_path):
 
 
 @pytest.mark.parametrize("embed", [True, False])
-def test_only_an_embedded_context_needs_no_file_beside_it(start, model, embed):
+def test_only_an_embedded_context_needs_no_file_beside_it(start, standin, model, embed):
     start(script.with_epcontext, model, embed=embed)
     (program,) = programs(Path("mxr"))
     program.unlink()
-    if embed:
-        assert start(script.with_epcontext, model, embed=embed)[0] == models.expected(0)
-    else:
-        with pytest.raises(Exception, match="MXR cache file does not exist"):
-            start(script.with_epcontext, model, embed=embed)
+    assert start(script.with_epcontext, model, embed=embed)[0] == models.expected(0)
+    assert standin.events("compile") == (1 if embed else 2)
 
 
 @each_recipe
@@ -124,7 +121,7 @@ def test_external_data_is_found_once_for_each_name_however_long():
     for name in names:
         (model.parent / name).parent.mkdir(exist_ok=True)
         (model.parent / name).touch()
-    assert script.external_data(str(model)) == [Path("models", names[1]), Path("models", "b.bin")]
+    assert script.model_files(str(model)) == [model, Path("models", "b.bin"), Path("models", names[1])]
 
 
 def test_another_setups_program_is_no_load_where_caching_is_off(start, model):
@@ -137,6 +134,20 @@ def test_a_damaged_program_that_is_compiled_again_is_no_load(start, model):
     (program,) = programs(Path("mxr"))
     program.write_bytes(b"")
     assert [start(script.with_cache_dir, model)[1] for _ in range(2)] == [False, True]
+
+
+@each_recipe
+def test_a_compile_that_failed_once_does_not_hide_later_loads(start, recipe, model):
+    with mock.patch.dict(os.environ, STANDIN_FAULT="error:compile"), pytest.raises(RuntimeError):
+        start(recipe, model)
+    assert [start(recipe, models.dense(model, 1))[1] for _ in range(2)] == [False, True]
+
+
+def test_a_context_that_is_compiled_again_is_no_load_even_if_it_cannot_be_stored(start, model, monkeypatch):
+    start(script.with_epcontext, model)
+    monkeypatch.setenv("STANDIN_MXR_VERSION", "2")
+    monkeypatch.setattr(Path, "replace", mock.Mock(side_effect=PermissionError))
+    assert start(script.with_epcontext, model) == (models.expected(0), False)
 
 
 def is_load(provider, *operators):
@@ -175,5 +186,7 @@ def read_as_cpp_does(text):
 @given(st.text(st.sampled_from('ab \t"\\/:é模')))
 def test_a_path_reaches_amdgpu_ep_whole(name):
     gpu = SimpleNamespace(ep_metadata={"library_path": "amdgpu-ep.dll"})
-    with mock.patch.multiple(script, subfolder_for=lambda *_: name, open_session=lambda *arguments: arguments[-1]):
-        assert read_as_cpp_does(script.with_cache_dir("model", None, gpu, {}, "mxr")["cache_dir"]) == name
+    with mock.patch.multiple(
+        script, subfolder=lambda *_: name, open_session=lambda *given: SimpleNamespace(**given[-1])
+    ):
+        assert read_as_cpp_does(script.with_cache_dir("model", None, gpu, {}, "mxr").cache_dir) == name

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from in_process import plugin  # noqa: F401 (a fixture)
 from outputs import PAIRS
 from support import models
@@ -23,6 +25,21 @@ def test_both_judge_two_compiles_alike(name):
     fresh, other, _ = PAIRS[name]
     half = ", e" in name or name.startswith("fp16")
     assert packages_verdict(fresh, other, half, KERNEL_NOISE) == script.compare([fresh], [other], script.KERNEL_NOISE)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
+@given(st.sampled_from("efd"), st.integers(1, 300), st.floats(-3, 4), st.floats(-8, 0), st.floats(0, 1), st.integers(0))
+def test_both_judge_generated_outputs_alike(dtype, size, magnitude, error, share, seed):
+    rng = np.random.default_rng(seed)
+    fresh = rng.standard_normal(size) * 10 ** rng.uniform(-3, magnitude, size) * (rng.random(size) < 0.9)
+    other = fresh + rng.standard_normal(size) * 10 ** (magnitude + error) * (rng.random(size) < share)
+    fresh, other = fresh.astype(dtype) + 0, other.astype(dtype) + 0  # only the package tells -0.0 from 0.0
+    assert packages_verdict(fresh, other, False, KERNEL_NOISE) == script.compare([fresh], [other], script.KERNEL_NOISE)
+
+
+def test_large_sums_in_another_order_are_close():
+    x, w = (np.random.default_rng(seed).standard_normal((256, 256), np.float32) * 35 for seed in (0, 1))
+    assert script.compare([x @ w], [x[:, ::-1] @ w[::-1]], script.KERNEL_NOISE) == "close"
 
 
 @pytest.mark.parametrize(("half", "honest"), [(False, 1.004), (True, 1.02)])
@@ -56,5 +73,13 @@ def test_the_packages_recipe_for_the_cpu_follows_the_model_too():
         model = str(models.dense(Path("model.onnx"), seed, external=True))
         session = mxr_cache.with_optimized_model(model, script.new_settings({}), "CPUExecutionProvider", {}, "saved")
         assert session.run(None, {"x": np.ones((1, 32), np.float32)})[0].tolist() == models.expected(seed)
-        assert (script.subfolder_for(model, {}, "saved") / "optimized.onnx").exists()
-    assert len(os.listdir("saved")) == 2
+    assert len(list(Path("saved").glob("*/optimized.onnx"))) == len(os.listdir("saved")) == 2
+
+
+def test_the_packages_recipe_for_the_cpu_follows_the_pinned_sizes():
+    model = models.dense(Path("model.onnx"), batch="N")
+    for size in (1, 3, 1):
+        session = mxr_cache.with_optimized_model(
+            model, script.new_settings({"N": size}), "CPUExecutionProvider", {}, "a"
+        )
+        assert session.run(None, {"x": np.ones((size, 32), np.float32)})[0].tolist() == models.expected(0, size)

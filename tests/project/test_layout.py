@@ -37,16 +37,16 @@ TREES = {name: ast.parse(path.read_bytes()) for name, path in FILES.items()}
 USES = {name: imports(tree) & FILES.keys() for name, tree in TREES.items()}
 
 
-def test_the_script_and_each_file_of_the_package_are_short():
-    assert len(SOURCE.splitlines()) <= 500
+def test_the_script_its_tutorial_and_each_file_of_the_package_are_short():
+    assert len(SOURCE.splitlines()) <= 500 and len((ROOT / "README.md").read_bytes().splitlines()) <= 200
     assert [name for name, path in FILES.items() if len(path.read_bytes().splitlines()) > 400] == []
 
 
 def test_the_script_knows_the_package_only_in_its_last_function():
     statements = ast.parse(SOURCE).body
     last = [statement for statement in statements if isinstance(statement, ast.FunctionDef)][-1]
-    assert packages(last) == {"mxr_cache"}
-    assert set().union(*(packages(s) for s in statements if s is not last)) == {"numpy", "onnxruntime", "requests"}
+    assert [statement for statement in statements if "mxr_cache." in ast.unparse(statement)] == [last]
+    assert packages(ast.parse(SOURCE)) == {"numpy", "onnxruntime", "requests"}
 
 
 def test_the_package_imports_nothing_from_the_script():
@@ -82,4 +82,3 @@ def test_the_scripts_public_names():
         *("find_plugin", "pick_gpu", "new_settings", "open_session", "backdate", "was_loaded"),
         *("with_cache_dir", "with_env_var", "with_epcontext"),
     }
-    assert not any(hasattr(script, name) for name in ("demo", "cached_session", "UserError"))

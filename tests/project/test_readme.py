@@ -9,9 +9,9 @@ from support import models
 from support.harness import CPU, ROOT, SCRIPT, finish, programs, spawn, text
 
 README = (ROOT / "README.md").read_text("utf-8")
-PRELUDE, *RECIPES, TRAP, PROOF, COMPARISON, ENABLE, CACHED_SESSION = re.findall(
-    r"```python\n(.*?)```", README, re.DOTALL
-)
+BLOCKS = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+FIRST, RECIPES, TRAP, PROOF, COMPARISON, ENABLE, CACHED_SESSION = BLOCKS
+PRELUDE = FIRST.partition("fresh = ")[0]
 ANSWER = 'import numpy; print(round(session.run(None, {"data": numpy.ones((1, 3, 224, 224), "f")})[0].max()))'
 LIBRARY = """
 import onnxruntime
@@ -21,15 +21,12 @@ assert session.wait(3600)
 
 
 @pytest.fixture
-def run(amd, tmp_path):
-    """Runs snippets as one program, which finds the test's library where the README looks for Windows ML's."""
+def run(amd):
+    """Runs snippets as one program."""
 
     def run(*snippets):
-        wheel = tmp_path / "onnxruntime_ep_amdgpu.py"  # so that the package finds the same library
-        wheel.write_text(f"def get_library_path(): return {str(amd.library)!a}")
-        path = f"import sys; sys.path[:0] = [{str(SCRIPT.parent)!a}, {str(tmp_path)!a}]"
-        code = "\n".join([path, *snippets]).replace("find_plugin(None)", f"find_plugin({str(amd.library)!a})")
-        result = finish(spawn(amd.with_env(MXR_CACHE_DIR=tmp_path / "default cache"), "-c", code))
+        code = "\n".join([f"import sys; sys.path.insert(0, {str(SCRIPT.parent)!a})", *snippets])
+        result = finish(spawn(amd.with_env(MXR_EP_LIBRARY=amd.library), "-c", code))
         assert result.code == 0, result.err
         return result.out.splitlines()
 
@@ -46,7 +43,7 @@ def train(weight, batch="N"):
 
 @pytest.mark.parametrize(
     "snippet",
-    [*(PRELUDE + recipe for recipe in RECIPES), CACHED_SESSION, ENABLE + LIBRARY],
+    [*(PRELUDE + recipe for recipe in RECIPES.splitlines()), f"import mxr_cache\n{CACHED_SESSION}", ENABLE + LIBRARY],
     ids=["cache_dir", "env_var", "epcontext", "cached_session", "enable"],
 )
 def test_each_snippet_follows_a_retraining_and_then_loads(run, amd, tmp_path, snippet):
@@ -58,14 +55,19 @@ def test_each_snippet_follows_a_retraining_and_then_loads(run, amd, tmp_path, sn
     assert programs(tmp_path) == stored and len(stored) == amd.events("compile") == 2
 
 
+def test_the_tutorial_runs_as_pasted_from_top_to_bottom(run):
+    train(2)
+    for _ in range(2):
+        *lines, comparison = run(*BLOCKS)
+        assert lines[-3:] == ["[4.] [4.]", "[4.] [9.]", "loaded from disk: True"] and comparison in (
+            "identical",
+            "close",
+        )
+
+
 def test_the_proof_says_no_and_then_yes(run):
     train(2)
     assert [run(PRELUDE, PROOF)[-1] for _ in range(2)] == ["loaded from disk: False", "loaded from disk: True"]
-
-
-def test_the_comparison_finds_a_fresh_compiles_outputs(run):
-    train(2)
-    assert run(PRELUDE, COMPARISON)[-1] in ("identical", "close")
 
 
 def test_the_bare_option_goes_stale_and_the_audit_finds_it(run, amd):
@@ -88,10 +90,11 @@ def test_the_stand_in_command_shows_three_loads_and_says_what_it_is(model):
 
 def test_each_message_in_the_troubleshooting_table_is_ours_or_known_to_us():
     files = [SCRIPT, *ROOT.glob("mxr_cache/**/*.py"), *ROOT.glob("tests/support/standin/*.py")]
-    known = "".join(path.read_text("utf-8") for path in files) + "DLL load failed"  # which is Python's own
+    known = "".join(path.read_text("utf-8") for path in files)
     cells = re.findall(r"^\| (.*?) \|", README.partition("## Troubleshooting")[2].partition("##")[0], re.MULTILINE)
     messages = re.findall("`(.*?)`", " ".join(cells))
-    assert len(messages) >= 10 and [message for message in messages if message not in known] == []
+    never_read_by_us = ["Init provider bridge failed", "auto_save_problem_cache: save failed", "DLL load failed"]
+    assert len(messages) >= 10 and [message for message in messages if message not in known] == never_read_by_us
 
 
 def test_each_link_into_the_project_has_its_file_and_heading():
