@@ -92,7 +92,7 @@ def with_epcontext(
     """Compile once into a context model, which has fixed shapes, and open that from then on."""
     with cache_variable(""):
         model = os.path.abspath(model)
-        path = subfolder(folder, model, settings, device, options, input_shapes(model, settings), embed).absolute()
+        path = subfolder(folder, model, settings, device, options, input_shapes(model, settings), embed)
         try:
             return note_folder(open_session(str(path / "model_ctx.onnx"), settings, device, options), path)
         except Exception:  # it is missing, damaged or from before an update. `settings` has the provider by now
