@@ -53,7 +53,11 @@ def cures(argument_names: ArgumentNames) -> dict[Symptom, str]:
         Symptom.NO_OPERATOR: "onnxruntime lacks this operator: export the model without it.",
         Symptom.DISK_FULL: "The disk is full: free some space, or choose another folder.",
         Symptom.NO_PERMISSION: "Get permission for that file, or choose another.",
-        Symptom.MIGRAPHX_FAILED: "MIGraphX could not compile, save or run it: check its log and the free disk space.",
+        Symptom.MIGRAPHX_FAILED: (
+            "MIGraphX could not compile, save or run it, and prints the cause on stderr. If that names an operator, "
+            "export the model without it, or use the CPU provider."
+        ),
+        Symptom.GPU_AWAY: "The GPU is busy or out of reach: try again.",
         Symptom.OUT_OF_MEMORY: f"Memory ran out: free some, or use smaller sizes in {argument_names.dim}.",
         Symptom.PATH_NOT_ANSI: "The provider cannot open this path: move the model to one in ASCII.",
         Symptom.PROGRAM_MISSING: "Put the .mxr file beside the context model.",
@@ -71,6 +75,12 @@ def cures(argument_names: ArgumentNames) -> dict[Symptom, str]:
 
 def crash_beside_cpu(operators: Iterable[str]) -> str:
     return f"AMD's plugin can crash where the GPU feeds a node on the CPU: replace {', '.join(sorted(set(operators)))}"
+
+
+def loop_cure(operators: Iterable[str]) -> str | None:
+    for operator in sorted({"Loop", "Scan"}.intersection(operators)):
+        return f"MIGraphX saves a {operator} wrongly. Export the model with it unrolled, or use the CPU provider."
+    return None
 
 
 def describe_exchange(names: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""What flows where in an ONNX graph: which tensors an operator reaches, and whether values can decide a shape."""
+"""What flows where in an ONNX graph: which tensors an operator reaches, and which follow from the inputs' values."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,19 +8,18 @@ RANDOM_OPERATOR = re.compile("Random|Bernoulli|Multinomial")
 QUANTIZING_OPERATOR = re.compile("(Dynamic)?Quantize|QLinear|QAttention|QGemm|MatMulNBits")
 JUMPING_OPERATOR = re.compile("Arg(Max|Min)|TopK|Greater|Less|Equal|Round|Floor|Ceil|Sign|Hardmax|NonMaxSuppression")
 INTEGER_TYPES = {2, 3, 4, 5, 6, 7, 9, 12, 13}  # ONNX's numbers for them, and for bool
-# Operators whose outputs' shapes depend on the values of their inputs from this position on.
-SHAPED_FROM = {
-    re.compile("NonZero|Unique|NonMaxSuppression|Range|ConstantOfShape|Loop|If|String.*|Image.*|.*Sequence.*"): 0,
-    re.compile("Compress|Reshape|Expand|Tile|Slice|TopK|Pad|Resize|Upsample|OneHot|Split|.*[Ss]queeze|Reduce.*"): 1,
-    re.compile("AffineGrid|CenterCropPad|Col2Im|DFT|STFT|MaxUnpool"): 1,
-}
+PASSES_VALUES_ON = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def walk(nodes: Iterable[Any]) -> Iterator[Any]:
     """The nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
-        yield from walk(inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
+        yield from walk(inner for graph in subgraphs(node) for inner in graph.node)
+
+
+def subgraphs(node: Any) -> list[Any]:
+    return [graph for attribute in node.attribute for graph in (attribute.g, *attribute.graphs) if graph.output]
 
 
 def reads(node: Any) -> set[str]:
@@ -60,12 +59,14 @@ def varying_tensors(model: Any, inputs: set[str]) -> set[str]:
     return varying
 
 
-def is_data_shaped(model: Any, varying: set[str]) -> bool:
-    """A function is not looked into: any input of it may decide a shape."""
-    functions = {function.name for function in model.functions}
-    for node in model.graph.node:
-        first = next((first for names, first in SHAPED_FROM.items() if names.fullmatch(str(node.op_type))), None)
-        deciding = reads(node) if first == 0 or node.op_type in functions else node.input[first:] if first else ()
-        if varying.intersection(deciding):
-            return True
-    return False
+def scores_behind(graph: Any) -> dict[str, str]:
+    """For each output that is a class number, an index or a flag: the tensor that it was decided from."""
+    found = {}
+    for output in graph.output:
+        name = output.name
+        for node in reversed(graph.node):
+            if name in node.output and (jumps(node) or node.op_type in PASSES_VALUES_ON):
+                name = node.input[0]
+                if jumps(node):
+                    found[output.name] = name
+    return found

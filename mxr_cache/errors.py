@@ -31,8 +31,8 @@ class CompileFailed(UserError):
     """The provider crashed on the model, refused it or answered wrongly, and would do so again."""
 
 
-class Unsuitable(CompileFailed):
-    """The program is sound, but the model does not suit `pad` or wait=False."""
+class Passing(UserError):
+    """Time, memory, disk space or the GPU was lacking, or a process was ended from outside. Another try may work."""
 
 
 class Uncacheable(Exception):
@@ -78,8 +78,9 @@ class Symptom(Enum):
     NO_OPERATOR = "NOT_IMPLEMENTED|not a registered function"
     DISK_FULL = "No space left|not enough space|File too large"
     NO_PERMISSION = "Permission denied"
+    OUT_OF_MEMORY = "MemoryError|bad.alloc|(?i:out ?of ?memory)|Failed to allocate|Cannot allocate memory"
+    GPU_AWAY = "no ROCm-capable device|hipErrorNoDevice|(?i:device.{0,12} (busy|lost|removed|unavailable))"
     MIGRAPHX_FAILED = "Failed to call function"
-    OUT_OF_MEMORY = "MemoryError|bad.alloc|[Oo]ut of memory|Failed to allocate"
     PATH_NOT_ANSI = "No mapping for the Unicode"
     PROGRAM_MISSING = "MXR cache file does not exist"
     SUBGRAPH_WEIGHTS = r"initializer name is not unique|optimized\.onnx failed.*In Node"
@@ -94,6 +95,10 @@ class Symptom(Enum):
 def symptoms(error: object) -> list[Symptom]:
     text = one_line(error)
     return [symptom for symptom in Symptom if re.search(symptom.value, text)]
+
+
+def is_passing(error: object) -> bool:
+    return bool({Symptom.OUT_OF_MEMORY, Symptom.DISK_FULL, Symptom.GPU_AWAY} & {*symptoms(error)})
 
 
 def one_line(error: object) -> str:

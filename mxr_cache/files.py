@@ -128,6 +128,11 @@ def digest(path: Path, copy: Path | None = None) -> str:
     return fingerprint(list(map(digest_part, starts)))
 
 
+def digest_of_start(path: Path) -> str:
+    with open(path, "rb") as file:
+        return xxhash.xxh3_64_hexdigest(file.read(2**14))
+
+
 def links_to(path: Path) -> Iterator[Path]:
     """Every symbolic link on the way to an existing file."""
     for step in filter(os.path.islink, (path, *path.parents)):

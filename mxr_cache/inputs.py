@@ -86,10 +86,14 @@ def is_mask(name: str) -> bool:
     return "mask" in name.lower()
 
 
+def partial_mask(full: Array) -> Array:
+    return np.asarray(full * (np.arange(full.shape[-1]) < full.shape[-1] / 2), full.dtype)
+
+
 def varied_values(spec: Input, values: Array, rng: np.random.Generator) -> Any:
     """Masks that mask something, floats that suit a logarithm, and whole numbers unlike their products."""
     if is_mask(spec.name) and values.ndim and values.dtype.kind != "U":
-        return values * (np.arange(values.shape[-1]) < values.shape[-1] / 2)
+        return partial_mask(values)
     if values.dtype.kind == "f":
         return rng.uniform(0.05, 0.95, values.shape)
     return rng.integers(1, 4, values.shape) if np.all(values == 1) and not spec.rows else values

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxr_cache.dataflow import downstream, is_data_shaped, is_random, jumps, quantizes, varying_tensors, walk
+from mxr_cache.dataflow import PASSES_VALUES_ON, downstream, is_random, jumps, quantizes, varying_tensors, walk
 from mxr_cache.errors import UserError
+from mxr_cache.limits import may_be_unfit
 
 PROTOBUF_LIMIT = 2 * 2**30
-PASS_INDICES_ON = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # The numpy type of each ONNX element type that has one, by its number.
 DTYPES = dict(enumerate(("f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2", "f8", "u4", "u8", "c8", "c16"), 1))
 HALF_TYPES = {10, 16}  # float16 and bfloat16
@@ -69,7 +69,7 @@ class Model:
     size: int  # bytes, with those
     half: bool  # it computes in fp16, whatever it returns
     twin_branches: bool  # two subgraphs give a tensor the same name
-    data_shaped: bool  # the values of the inputs can decide a tensor's shape
+    may_be_unfit: bool  # it may draw random numbers, or have a size that the inputs' values decide
     random_outputs: frozenset[str]
     quantized_outputs: frozenset[str]
     jumping_outputs: frozenset[str]  # fed by an operator such as ArgMax or Round
@@ -149,11 +149,12 @@ def read_model(model: ModelFile, data_folder: Path | None = None) -> Model:
     branch_names = Counter(name for graph in subgraphs for node in graph.node for name in node.output if name)
     inputs, outputs = read_inputs(proto), frozenset(value.name for value in proto.graph.output)
     varying = varying_tensors(proto, {spec.name for spec in inputs})
-    data_shaped = is_data_shaped(proto, varying)
+    signature = read_signature(proto.graph)
+    is_doubtful = may_be_unfit(proto, {arg.name for arg in signature.inputs})
     contexts = [{a.name: a for a in node.attribute} for node in nodes if node.op_type == "EPContext"]
     apart = [c for c in contexts if {"embed_mode", "ep_cache_context"} <= c.keys() and not c["embed_mode"].i]
     return Model(
-        signature=read_signature(proto.graph),
+        signature=signature,
         inputs=inputs,
         beyond_numpy=tuple(beyond_numpy(proto.graph, inputs)),
         operators=frozenset(str(node.op_type) for node in nodes),
@@ -161,11 +162,11 @@ def read_model(model: ModelFile, data_folder: Path | None = None) -> Model:
         size=sum(map(size_of, [model, *data.values()])),
         half=bool(HALF_TYPES & types),
         twin_branches=max(branch_names.values(), default=0) > 1,
-        data_shaped=data_shaped,
+        may_be_unfit=is_doubtful,
         random_outputs=outputs & downstream(proto, is_random),
         quantized_outputs=outputs & downstream(proto, quantizes),
         jumping_outputs=outputs & downstream(proto, jumps),
-        constant_outputs=frozenset() if data_shaped else outputs - varying,
+        constant_outputs=frozenset() if is_doubtful else outputs - varying,
         compiled_by=next((c["source"].s.decode(errors="replace") for c in contexts if "source" in c), ""),
         programs=tuple(c["ep_cache_context"].s.decode(errors="replace") for c in apart),
     )
@@ -270,7 +271,7 @@ def table_sizes(graph: Any, weights: dict[str, Any]) -> dict[str, int]:
         if node.op_type == "Gather" and len(node.input) == 2 and weights.get(node.input[0]):
             shape, axis = weights[node.input[0]], next((a.i for a in node.attribute if a.name == "axis"), 0)
             index, count = node.input[1], shape[axis % len(shape)]
-        elif node.op_type in PASS_INDICES_ON and node.input and rows.keys() & node.output[:1]:
+        elif node.op_type in PASSES_VALUES_ON and node.input and rows.keys() & node.output[:1]:
             index, count = node.input[0], rows[node.output[0]]
         else:
             continue

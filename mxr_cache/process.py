@@ -25,7 +25,7 @@ from typing import IO, Any, TypeVar, cast
 
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from mxr_cache.errors import Symptom, Uncacheable, UserError, log, printable, show_status, symptoms
+from mxr_cache.errors import Passing, Uncacheable, UserError, is_passing, log, printable, show_status
 from mxr_cache.forks import NO_FORK
 
 T = TypeVar("T")
@@ -41,6 +41,9 @@ WINDOWS_STATUS = {
     0xE06D7363: "an uncaught C++ exception",
 }
 KILLED_FOR_MEMORY = (-9, 0xC0000017)
+CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")  # the others come from outside
+ENDED_ON_WINDOWS = (0xC000013A, 0xC0000142, 0xFFFFFFFF)  # by Ctrl-C or a closed console, a shutdown, Stop-Process
+MIGRAPHX_ERROR = re.compile(r"migraphx.*Error: ", re.IGNORECASE)
 CALLERS_MISTAKES = (InvalidArgument, ValueError, TypeError)
 NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 LOW_PRIORITY = getattr(subprocess, "IDLE_PRIORITY_CLASS", 0)
@@ -60,10 +63,13 @@ class NoChild(Exception):
 class Failure:
     text: str
     died: bool = False  # as opposed to raising an error
-    exhausted: bool = False  # time, memory or disk space ran out
+    passing: bool = False  # it need not happen again: something ran out, or the child was ended from outside
     timed_out: bool = False
     error: Exception | None = None  # the error itself, if it is ours or of a kind that blames the caller
     progress: Any = None  # what the call last gave to report_progress()
+
+    def as_error(self) -> UserError:
+        return (Passing if self.passing else UserError)(f"{self.text}.")
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Children:
     def require(self, function: Callable[[], T], what: str) -> T:
         result = self.call(function, what)
         if isinstance(result, Failure):
-            raise UserError(f"{result.text}.")
+            raise result.as_error()
         return result
 
     def call_in_child(self, function: Callable[[], T], what: str) -> T | Failure:
@@ -103,10 +109,11 @@ class Children:
                 status = self.wait(process, what)
             pipes.drain()
         ending = f"it passed {self.timeout_name} {self.timeout:g} s" if status is None else describe_exit(status)
-        died = Failure(ending, died=True, exhausted=status in (None, *KILLED_FOR_MEMORY), timed_out=status is None)
+        died = Failure(ending, died=True, passing=not is_crash(status), timed_out=status is None)
         result = pipes.messages.get("result", died)
         if isinstance(result, Failure):
-            return replace(result, text=pipes.with_last_lines(result.text), progress=pipes.messages.get("progress"))
+            text, progress = pipes.with_last_lines(result.text), pipes.messages.get("progress")
+            return replace(result, text=text, progress=progress, passing=result.passing or is_passing(text))
         if status != 0:
             log.warning("%s: the results were saved, and then %s.", what, ending)
         return cast(T, result)
@@ -115,7 +122,7 @@ class Children:
         if not (command := child_command()):
             raise NoChild("A frozen or embedded application has no Python to start")
         try:
-            lifeline = os.pipe()
+            lifeline = pipe_above_stderr()
             for end in lifeline:
                 stack.callback(os.close, end)
             process = subprocess.Popen(
@@ -156,6 +163,7 @@ class Pipes:
         call = pickle.dumps(function, protocol=5, buffer_callback=arrays.append), arrays
         self.messages: dict[str, Any] = {}  # the last of each kind
         self.last_lines: deque[str] = deque(maxlen=3)
+        self.cause = ""  # MIGraphX raises one text for every error, and only prints what went wrong
         self.threads = [
             threading.Thread(target=self.send, args=(process.stdin, call), daemon=True),
             threading.Thread(target=self.receive, args=(process.stdout,), daemon=True),
@@ -183,6 +191,8 @@ class Pipes:
                 if line:
                     log.debug("%s", printable(line))
                     self.last_lines.append(line[-300:])
+                    if is_passing(line) or (MIGRAPHX_ERROR.match(line) and not is_passing(self.cause)):
+                        self.cause = line[-300:]
 
     def drain(self) -> None:
         for thread in self.threads:
@@ -190,9 +200,18 @@ class Pipes:
 
     def with_last_lines(self, error: str) -> str:
         """The error, and what the child printed last unless the error says it already."""
-        news = [line for line in self.last_lines if line[-40:] not in error]
+        news = [line for line in dict.fromkeys([self.cause, *self.last_lines]) if line[-40:] not in error]
         error = error[-800:].rstrip(".")
         return f"{error}. Its last lines: {' | '.join(news)}" if news else error
+
+
+def pipe_above_stderr() -> tuple[int, ...]:
+    """A daemon may have closed its standard streams. A pipe with one of their numbers would be lost in the child."""
+    with ExitStack() as spare:
+        while min(ends := os.pipe()) < 3:
+            for end in ends:
+                spare.callback(os.close, end)
+        return ends
 
 
 def child_command() -> list[str] | None:
@@ -228,9 +247,8 @@ def outcome_of(function: Callable[[], T]) -> T | Failure:
     except (UserError, Uncacheable) as error:
         return Failure(str(error), error=error)
     except Exception as error:  # the provider's errors have no common base
-        text = f"{type(error).__name__}: {error}"
-        exhausted = bool({Symptom.OUT_OF_MEMORY, Symptom.DISK_FULL} & {*symptoms(text)})
-        return Failure(text, exhausted=exhausted, error=error if type(error) in CALLERS_MISTAKES else None)
+        text, callers_mistake = f"{type(error).__name__}: {error}", type(error) in CALLERS_MISTAKES
+        return Failure(text, passing=is_passing(text), error=error if callers_mistake else None)
 
 
 def report_progress(value: object) -> None:
@@ -287,6 +305,15 @@ def ended_with_helpers(process: subprocess.Popen[bytes]) -> Iterator[None]:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
         process.kill()
+
+
+def is_crash(status: int | None) -> bool:
+    """None stands for a time-out. Windows' Task Manager ends a process with status 1, and abort() with 3."""
+    if status is None or status in (*KILLED_FOR_MEMORY, *ENDED_ON_WINDOWS):
+        return False
+    if status < 0:
+        return any(known == -status and known.name in CRASH_SIGNALS for known in signal.Signals)
+    return status != 1
 
 
 def describe_exit(status: int) -> str:

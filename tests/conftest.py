@@ -46,6 +46,7 @@ def pytest_runtest_protocol():
 def own_folder(tmp_path, monkeypatch):
     """Each test has a working directory of its own, and none of the developer's MIGraphX settings."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STANDIN_GATE", str(tmp_path))
     monkeypatch.setenv("MXR_CACHE_DIR", str(tmp_path / "default cache"))
     monkeypatch.delenv("MXR_EP_LIBRARY", raising=False)
     for name in variables(CACHE_VARIABLE) | variables(PROGRAM_VARIABLE):

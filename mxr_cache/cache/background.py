@@ -82,7 +82,7 @@ class BackgroundRunner(FallbackRunner):
         if not program and self.uses[run.slot] == 1 and self.has_free_place():
             program = self.load_at_once(run.slot, shapes_of(run.padded))
         try:
-            if program:
+            if program and self.is_proved(run):
                 return self.answer_with(program, run)
         except Refused:
             pass
@@ -90,7 +90,7 @@ class BackgroundRunner(FallbackRunner):
             return self.answer_after(error, run)
         result = self.answer_on_cpu(run)  # first, so that no child is started for inputs that are wrong
         if self.deserves_program(run):
-            self.submit(run.slot, Inputs.copy_of(run.padded))
+            self.submit(run.slot, Inputs.copy_of(run.padded), run._replace(feed=Inputs.copy_of(run.feed).feed))
         return result
 
     def count_use(self, slot: Slot) -> None:
@@ -133,19 +133,21 @@ class BackgroundRunner(FallbackRunner):
         if self.fixed_shapes is not None:
             self.cpu = None
 
-    def submit(self, slot: Slot, inputs: Inputs) -> None:
+    def submit(self, slot: Slot, inputs: Inputs, run: Run | None = None) -> None:
         with self.changed:
-            if self.given_up or slot in self.queued() or slot in self.resident:
+            if self.given_up or slot in self.queued() or (slot in self.resident and (not run or self.is_proved(run))):
                 return
             self.pending[slot] = os.getpid()
         with NO_FORK:  # which also lets only one thread start the worker
-            worker(os.getpid()).put(partial(self.prepare, slot, inputs))
+            worker(os.getpid()).put(partial(self.prepare, slot, inputs, run))
 
-    def prepare(self, slot: Slot, inputs: Inputs) -> None:
+    def prepare(self, slot: Slot, inputs: Inputs, run: Run | None) -> None:
         """On the worker's thread."""
         try:
             with suppress(NeedsInputs):  # the first run brings some
                 if not self.given_up:
+                    if run:
+                        self.prove_padding(run)
                     program = self.checked_program(inputs)
                     self.take_over(self.slot_of(inputs.shapes), program)  # the plugin's own padding is known by now
         except NotCached:
@@ -175,14 +177,14 @@ class BackgroundRunner(FallbackRunner):
         lookup.store.refresh()
         if program := lookup.load_stored(inputs.shapes):
             return program
-        if failure := lookup.recent_failure():
+        if failure := lookup.recent_failure(inputs.shapes):
             raise UserError(f"{failure} That was at an earlier start. `warm` and wait=True try again.")
         if self.fixed_shapes is None:
             self.keep_copy_of_model()
         try:
             return obtain_program(lookup, inputs)
         except CompileFailed as error:
-            remember_failure(lookup, error)
+            remember_failure(lookup, inputs.shapes, error)
             raise
 
     def wait(self, timeout: float | None) -> bool:

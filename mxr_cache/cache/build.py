@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.advice import advise, crash_beside_cpu
+from mxr_cache.advice import advise, crash_beside_cpu, loop_cure
 from mxr_cache.cache.entry import Entry, Manifest, Seed
 from mxr_cache.cache.request import Request
 from mxr_cache.cache.source import Source
@@ -18,26 +18,21 @@ from mxr_cache.cache.verify import ON_THE_CPU, Verified, Verifier
 from mxr_cache.errors import (
     CompileFailed,
     NotCached,
+    Passing,
     Symptom,
     Uncacheable,
-    Unsuitable,
     UserError,
     one_line,
     symptoms,
 )
 from mxr_cache.files import backdate, digest, list_files, matching
 from mxr_cache.inputs import describe_shapes
-from mxr_cache.model import describe_model
+from mxr_cache.model import ModelFile, describe_model, size_of
 from mxr_cache.process import Children, Failure, NoChild, call_here, child_command, report_progress
 from mxr_cache.provider.environment import child_environment
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.sessions import Placement, open_in, placement, provider_path
 from mxr_cache.provider.setup import CPU
-
-VARIES = (
-    "The inputs' values decide the shapes that the GPU gets, so any run could compile in this process. "
-    "Use wait=True for this model."
-)
 
 
 @dataclass(frozen=True)
@@ -45,13 +40,11 @@ class Job:
     verifier: Verifier
     folder: Path  # the provider's cache
     may_compile: bool
-    may_vary: bool  # whether a model is welcome that can compile at any run
 
 
 class Built(NamedTuple):
     verified: Verified
     placed: Placement
-    data_shaped: bool
     compiled: bool  # as opposed to loading a seed
 
 
@@ -66,18 +59,16 @@ def compile_and_check(job: Job) -> Built:
         before = backdate(job.folder)
         session = open_in(job.folder, setup.traits.cache_mode, setup, verifier.file, verifier.dims)
         placed = placement(session, setup.traits)
-        data_shaped = setup.traits.is_migraphx and verifier.model.data_shaped and bool(placed.on_cpu)
         if placed.all_on_cpu:
             raise Uncacheable("the provider took no node")
-        if data_shaped and setup.traits.confuses_shapes:
-            raise Uncacheable("the inputs' values decide shapes, which this provider's cache confuses")
-        if data_shaped and not job.may_vary:
-            raise Unsuitable(VARIES)
-        verified = Verified() if setup.traits == CPU else verifier.verify(session)  # the CPU is itself the reference
+        verifier.require_fit(placed)
+        verified = Verified()
+        if setup.traits != CPU:  # which is itself the reference
+            verified = verifier.verify(session, is_final=lambda: list_files(job.folder) == before)  # noqa: B023
         if not matching(list_files(job.folder), MODES[setup.traits.cache_mode].program):
             raise Uncacheable("the provider wrote no program")
         if list_files(job.folder) == before:
-            return Built(verified, placed, data_shaped, compiled=attempt > 0)
+            return Built(verified, placed, compiled=attempt > 0)
         if not job.may_compile:
             raise NotCached("What is stored for this model has no program for these inputs that the provider accepts.")
         del session  # before the next one takes as much memory again
@@ -99,13 +90,13 @@ def build_entry(
         # The child must not write profiles into the application's folder.
         settings = {name: value for name, value in verifier.setup.settings.items() if "profil" not in name}
         verifier = replace(verifier, file=source.copy_into(work), setup=replace(verifier.setup, settings=settings))
-        job = Job(verifier, folder, may_compile=not request.only_if_cached, may_vary=request.wait)
+        job = Job(verifier, folder, may_compile=not request.only_if_cached)
         built = run_job(request, job)
-        if len(planted) > built.placed.partitions and not built.data_shaped:
+        if len(planted) > built.placed.partitions:
             drop_unread(folder)
         if built.verified.doubt:
             request.warn(f"Not fully checked: {built.verified.doubt}")
-        manifest = replace(manifest, data_shaped=built.data_shaped, fixes=built.verified.fixes)
+        manifest = replace(manifest, scalars=list(built.verified.scalars))
         return store.publish(folder, manifest, source.files.values()), built
 
 
@@ -137,7 +128,7 @@ def drop_unread(folder: Path) -> None:
 
 def run_job(request: Request, job: Job) -> Built:
     result = call_somewhere(request, job)
-    if isinstance(result, Failure) and result.died and result.progress == ON_THE_CPU and not result.timed_out:
+    if isinstance(result, Failure) and result.died and result.progress == ON_THE_CPU and not result.passing:
         # The program that was saved by now is loaded, and not compiled again.
         result = call_somewhere(request, replace(job, verifier=replace(job.verifier, cpu_fault=result.text)))
     if isinstance(result, Failure):
@@ -150,14 +141,15 @@ def runs_here(request: Request, verifier: Verifier) -> bool:
     return verifier.setup.traits == CPU and request.wait and not request.timeout
 
 
+def children_for(request: Request) -> Children:
+    environment = child_environment(request.variables)
+    return Children(environment, request.timeout, request.argument_names.timeout, not request.wait, request.show_time)
+
+
 def call_somewhere(request: Request, job: Job) -> Built | Failure:
     if not runs_here(request, job.verifier):
-        environment = child_environment(job.verifier.setup.variables)
-        children = Children(
-            environment, request.timeout, request.argument_names.timeout, not request.wait, request.show_time
-        )
         try:
-            return children.call_in_child(partial(compile_and_check, job), "Compiling")
+            return children_for(request).call_in_child(partial(compile_and_check, job), "Compiling")
         except NoChild as why:
             if not request.wait:
                 raise Uncacheable(str(why)) from None
@@ -166,13 +158,13 @@ def call_somewhere(request: Request, job: Job) -> Built | Failure:
     return call_here(partial(compile_and_check, job))
 
 
-def can_save_more(folder: Path) -> bool:
+def can_save_more(folder: Path, model: ModelFile) -> bool:
     """MIGraphX has one error for a model that it refuses and for a file that it cannot write. This tells them apart."""
     with suppress(OSError):
         for name in [*list_files(folder), "trial"]:
             with open(folder / name, "ab") as file:
                 file.write(bytes(SPARE_BYTES))
-        return True
+        return bool(size_of(model))  # which raises if the cache was deleted, and the provider made its folder anew
     return False
 
 
@@ -184,17 +176,22 @@ def error_for(failure: Failure, request: Request, job: Job) -> Exception:
         return failure.error  # the latter is what run() says of bad inputs
     what = f"The model {describe_model(request.model)} cannot be compiled"
     what += f" for the inputs {describe_shapes(inputs.shapes)}" if inputs.shapes else ""
-    kind = UserError if failure.exhausted else CompileFailed
-    if failure.died:
-        if running and running.on_cpu and not failure.exhausted:
-            return kind(f"{what}: {one_line(failure.text)}. {crash_beside_cpu(running.on_cpu)}.")
-        cure = "Allow it longer" if failure.timed_out else "Update the GPU driver and AMD's package"
-        return kind(f"{what}: {advise(failure.text, f'{cure}, or use the CPU provider.', names)}")
-    if found & {Symptom.DISK_FULL, Symptom.NO_PERMISSION} or not can_save_more(job.folder):
+    if failure.died and failure.passing:
+        cure = "Allow it longer, or use the CPU provider." if failure.timed_out else "Try again."
+        return Passing(f"{what}: {advise(failure.text, cure, names)}")
+    if failure.died and running and running.on_cpu:
+        return CompileFailed(f"{what}: {one_line(failure.text)}. {crash_beside_cpu(running.on_cpu)}.")
+    if found & {Symptom.DISK_FULL, Symptom.NO_PERMISSION} or not can_save_more(job.folder, verifier.file):
         return OSError(f"the program could not be saved: {failure.text}")
-    if not verifier.setup.traits.is_migraphx:
+    if not (failure.died or verifier.setup.traits.is_migraphx):
         return Uncacheable(text)
-    return kind(f"{what}: {text}")
+    if failure.passing:
+        return Passing(f"{what}: {text}")
+    # With fixed shapes, MIGraphX can fail on an unfit node before anything shows which nodes it took.
+    if cause := loop_cure(running.on_provider) if running else next(iter(verifier.unfit.reasons.values()), None):
+        return CompileFailed(f"{what}: {one_line(failure.text)}. {cause}")
+    cure = "Update the GPU driver and AMD's package, or use the CPU provider." if failure.died else ""
+    return CompileFailed(f"{what}: {advise(failure.text, cure, names)}")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from functools import partial
 
 from mxr_cache.cache.entry import Entry, Route
 from mxr_cache.cache.key import plugin_checksums
-from mxr_cache.errors import KEYWORDS, UserError
+from mxr_cache.errors import KEYWORDS, Passing, UserError
 from mxr_cache.process import Children, Failure, NoChild, T, call_here
 from mxr_cache.provider.discovery import libraries_of, library_of
 from mxr_cache.provider.environment import Options, child_environment
@@ -26,7 +26,7 @@ def call_in_child_or_here(call: Callable[[], T], why_not_here: str | None) -> T:
     except NoChild:
         result = Failure(f"{why_not_here}, and no child process can try it") if why_not_here else call_here(call)
     if isinstance(result, Failure):
-        raise UserError(f"{result.text}.")
+        raise result.as_error()
     return result
 
 
@@ -59,6 +59,9 @@ class GpuChoice:
             try:
                 prove = partial(prove_in_child_or_here, self.options)
                 self.outcome = self.outcome or self.search.choose(list_in_child_or_here, prove)
+            except Passing:
+                self.search = Search(self.search.wanted)
+                raise
             except UserError as error:
                 self.outcome = error
         if isinstance(self.outcome, UserError):
@@ -67,7 +70,8 @@ class GpuChoice:
 
 
 def route_to(gpu: Provider) -> Route | None:
-    if gpu.traits.name != "amdgpu" or not gpu.library:
+    """None also where the next start should try the GPU again that was passed over."""
+    if gpu.traits.name != "amdgpu" or not gpu.library or gpu.is_stopgap:
         return None
     wanted = gpu.index if gpu.substitute_for is None else gpu.substitute_for
     place = gpu.index, gpu.adapter, gpu.position, gpu.hip_device, gpu.visible
@@ -75,7 +79,9 @@ def route_to(gpu: Provider) -> Route | None:
 
 
 def may_serve(route: Route, device: int | None) -> bool:
-    """Only the default and device 0 accept a substitute."""
+    """Only the default and device 0 accept a substitute. Release 2.0 stored one after a passing fault too."""
+    if route.number != route.wanted and route.default_device is None:
+        return device is None  # follow() then takes it only if it is the default itself
     if device is None:
         return route.default_device in (None, route.wanted)
     return route.wanted == device and device in (0, route.number)
@@ -112,7 +118,7 @@ def follow(route: Route, library: Provider, device: int | None) -> Provider | No
         gpus = list_all_gpus(library, list_in_child_or_here)
     else:
         gpus = list_gpus(replace(library, visible=route.visible))
-    if is_unranked and default_device(gpus) not in (route.wanted, route.number):
+    if is_unranked and default_device(gpus) != route.number:
         return None
     substitute_for = None if route.number == route.wanted else route.wanted
     if device is None and substitute_for is None:  # a card may have been added since

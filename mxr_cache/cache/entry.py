@@ -13,17 +13,21 @@ from typing import Any, NamedTuple
 
 from mxr_cache.cache.key import Key
 from mxr_cache.files import digest, fingerprint, list_files, matching
-from mxr_cache.model import NodeArg, Signature
+from mxr_cache.model import NodeArg, Signature, external_data_names
 
-FORMAT = 2
+FORMAT = 3
+READABLE_FORMATS = (2, FORMAT)  # a manifest of format 2 has further fields, which no longer mean anything
 MANIFEST = "manifest.json"
 PROGRAM_FILE = re.compile(r"[0-9a-f]+(-[0-9a-f]+){3,}\.mxr|optimized\.(onnx|data)|model_ctx(\.onnx|_\w+\.bin)")
 COPIES = "model"  # the folder that holds a copy of the model
-CutAxes = dict[str, dict[str, list[int]]]  # for each padded dimension: the axes of each output that have it
 
 
 class Damaged(Exception):
     """An entry is not as it was stored."""
+
+
+class Unreadable(Exception):
+    """A manifest is another user's or a later release's, or the disk failed. Its entry may be sound, and so stays."""
 
 
 class Route(NamedTuple):
@@ -39,16 +43,6 @@ class Route(NamedTuple):
     default_device: int | None = None  # the GPU that came first on this machine; older entries do not say
 
 
-class OutputFixes(NamedTuple):
-    """What the build has learnt must be done to a run's outputs."""
-
-    cut_axes: CutAxes  # only for the dimensions along which padding was shown to be harmless
-    scalars: list[str]  # MIGraphX gives these the shape [1]
-
-
-NO_FIXES = OutputFixes({}, [])
-
-
 class Seed(NamedTuple):
     """A file of another entry, for a build. The provider loads it in place of compiling, if it is the one it needs."""
 
@@ -62,10 +56,9 @@ class Manifest:
     model_path: str  # empty for a model that came as bytes
     signature: Signature | None = None  # as the model declares it
     route: Route | None = None
-    data_shaped: bool = False  # the inputs' values can make the provider compile for other sizes
-    fixes: OutputFixes = NO_FIXES
-    failure: str = ""  # only in the note of a compile that has failed
-    pad: dict[str, list[int]] = field(default_factory=dict)  # which that compile was asked for
+    scalars: list[str] = field(default_factory=list)  # the outputs to which MIGraphX gives a dimension of 1
+    cut_axes: dict[str, list[int]] = field(default_factory=dict)  # in a proof of padding: where each output is cut
+    failure: str = ""  # why a compile has failed, or padding is refused
     stored_at: float = field(default_factory=time.time)
     files: dict[str, list[Any]] = field(default_factory=dict)  # name -> size, checksum
 
@@ -76,23 +69,24 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Raises Damaged, or PermissionError for another user's entry."""
+        """Raises Damaged or Unreadable."""
         try:
-            fields = json.loads((folder / MANIFEST).read_bytes())
-            if (fields.pop("format"), fields.pop("checksum")) != (FORMAT, fingerprint(fields)):
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            if (version := stored.pop("format")) > FORMAT:
+                raise Unreadable("a later release has stored it")
+            if stored.pop("checksum") != fingerprint(stored) or version not in READABLE_FORMATS:
                 raise ValueError("it fails its checksum")
-            signature, route = fields.pop("signature"), fields.pop("route")
+            key, signature, route = stored.pop("key"), stored.pop("signature"), stored.pop("route")
             return cls(
-                key=Key(**fields.pop("key")),
+                key=Key(**key),
                 signature=signature and Signature(*([NodeArg(*arg) for arg in side] for side in signature)),
-                fixes=OutputFixes(*fields.pop("fixes")),
                 route=route and Route(*route),
-                **fields,
+                **{name: value for name, value in stored.items() if name in cls.__annotations__},
             )
-        except PermissionError:
-            raise
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (FileNotFoundError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise Damaged(f"its manifest cannot be read: {error}") from error
+        except OSError as error:
+            raise Unreadable(str(error)) from error
 
 
 @dataclass(frozen=True)
@@ -105,11 +99,11 @@ class Entry:
         return sum(size for size, _ in self.manifest.files.values())
 
     def verify(self, names: Iterable[str], copy_to: Path | None = None) -> None:
-        """Raises Damaged, or OSError if the copies cannot be written."""
+        """Raises Damaged, or OSError if a file cannot be read or its copy written."""
         for name in names:
             size, checksum = self.manifest.files[name]
             file = self.folder / name
-            if not os.path.isfile(file) or file.stat().st_size != size:
+            if not file.is_file() or file.stat().st_size != size:
                 raise Damaged(f"{name} is missing or has another size")
             if digest(file, copy_to and copy_to / name) != checksum:
                 raise Damaged(f"{name} fails its checksum")
@@ -131,12 +125,22 @@ def remove_entry(folder: Path) -> int:
     try:
         names = list(Manifest.read(folder).files)
     except Damaged:
-        files = list_files(folder)  # with the manifest gone, we have been here before, and what is left is the user's
-        copies = matching(files, f"{COPIES}/*") if MANIFEST in files else []
-        names = [*filter(PROGRAM_FILE.fullmatch, files), *copies]
-    except PermissionError:
+        names = [*filter(PROGRAM_FILE.fullmatch, list_files(folder)), *copied_files(folder)]
+    except Unreadable:
         return 0
     return remove_files(folder, [*names, MANIFEST])
+
+
+def copied_files(folder: Path) -> list[str]:
+    """Of a model's copy that has no sound manifest. The entry's name holds the start of the model's checksum."""
+    copies = matching(list_files(folder), f"{COPIES}/*")
+    if (folder / MANIFEST).exists():
+        return copies
+    for model in (folder / name for name in copies):
+        with suppress(OSError):
+            if f"-{fingerprint([model.name, digest(model)])[:6]}" in folder.name:
+                return [f"{COPIES}/{name}" for name in (*external_data_names(model), model.name)]
+    return []
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> int:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mxr_cache.cache.entry import MANIFEST, last_use, remove_entry
 from mxr_cache.cache.migrate import OldEntry, old_entries
-from mxr_cache.cache.store import EntryName, Store, path_tag
+from mxr_cache.cache.store import EntryName, Store, is_unreadable, path_tag
 from mxr_cache.files import fingerprint
 
 EARLIER_VERSIONS = 2  # that stay, for each model path
@@ -56,7 +56,8 @@ def shrink(store: Store, max_bytes: int) -> None:
     for entry in sorted(entries, key=lambda entry: last_use(store.folder / entry.folder)):
         if excess <= 0:
             break
-        excess -= entry.size if remove(store, entry) else 0
+        if remove(store, entry) or (isinstance(entry, EntryName) and is_unreadable(store.folder / entry.folder)):
+            excess -= entry.size  # what is not ours to remove must not push our own entries out
 
 
 def remove(store: Store, entry: EntryName | OldEntry) -> bool:

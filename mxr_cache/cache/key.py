@@ -1,5 +1,6 @@
 """What an entry is for: all that shapes its program, and no more."""
 
+import ctypes
 import os
 import re
 import sys
@@ -14,9 +15,10 @@ import onnxruntime as ort
 
 from mxr_cache.advice import advise
 from mxr_cache.errors import KEYWORDS, UserError
-from mxr_cache.files import digest, stamp
+from mxr_cache.files import digest, digest_of_start, stamp
 from mxr_cache.provider.discovery import load_plugin
 from mxr_cache.provider.environment import FILE_SETTING, PRECOMPILE
+from mxr_cache.provider.gpus import architectures
 from mxr_cache.provider.setup import Provider, Setup
 
 # The plugin sets these for its whole process, so a worker that the application starts inherits them.
@@ -25,8 +27,10 @@ SET_BY_PLUGIN = {
     "MIGRAPHX_ENABLE_INT4_GEMV": "1",
     "MIGRAPHX_SHARE_LITERALS": "1",
 }
+MIGRAPHX_INTERFACE = "libmigraphx_c.so.3"
 LEAVES_PROGRAM_ALONE = re.compile(f"MIGRAPHX_(TRACE|TIME)_|{PRECOMPILE}")
-PROGRAM, MODEL_COPY, FAILURE = "program", "model copy", "failure"
+PROGRAM, MODEL_COPY, FAILURE, PADDING_PROOF = "program", "model copy", "failure", "padding proof"
+COMPILER, ARCHITECTURES = "compiler", "GPU architectures"  # parts of a setup that only MIGraphX has
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,35 @@ def describe_setup(setup: Setup, dims: Mapping[str, int]) -> dict[str, Any]:
         "files that options name": {file.name: checksum(file) for file in named if os.path.isfile(file)},
         "dimensions": dict(dims),
         "optimization level": setup.optimization,
+    } | (describe_compiler(provider) if provider.traits.is_migraphx else {})
+
+
+def describe_compiler(provider: Provider) -> dict[str, Any]:
+    """A library's first pages hold its build id or date. The built-in provider names no GPU, so ask the system."""
+    libraries = [path for path in (*libraries_used(provider), *compiler_libraries(provider)) if path.is_file()]
+    return {
+        COMPILER: {path.name: f"{path.stat().st_size} bytes, {digest_of_start(path)}" for path in libraries},
+        ARCHITECTURES: [] if provider.library else architectures(),
     }
+
+
+def compiler_libraries(provider: Provider) -> list[Path]:
+    """On Linux, the compiler lies in migraphx/lib beside the small library of its C interface."""
+    if not provider.library and sys.platform == "linux":  # the built-in provider loads it only with its first session
+        with suppress(OSError):
+            ctypes.CDLL(MIGRAPHX_INTERFACE)
+    folders = loaded_migraphx() or ([] if provider.library else [Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")])
+    return [
+        path for folder in folders for place in (folder, folder / "migraphx/lib") for path in place.glob("libmigraphx*")
+    ]
+
+
+def loaded_migraphx() -> list[Path]:
+    """The folder of the MIGraphX that this process has loaded, if it has."""
+    with suppress(OSError):
+        loaded = re.findall(rb"(/.*)/libmigraphx_c\.so", Path("/proc/self/maps").read_bytes())
+        return [Path(os.fsdecode(folder)) for folder in loaded[:1]]
+    return []
 
 
 def plugin_checksums(provider: Provider) -> dict[str, str]:
@@ -96,9 +128,7 @@ def libraries_used(provider: Provider) -> list[Path]:
             load_plugin(provider)
         except Exception as error:  # onnxruntime's errors have no common base
             raise UserError(f"The plugin will not load: {advise(error, argument_names=KEYWORDS)}") from error
-        with suppress(OSError):
-            loaded = re.findall(rb"(/.*)/libmigraphx_c\.so", Path("/proc/self/maps").read_bytes())
-            found += [path for folder in loaded[:1] for path in sorted(Path(os.fsdecode(folder)).glob("libmigraphx*"))]
+        found += [path for folder in loaded_migraphx() for path in sorted(folder.glob("libmigraphx*"))]
     return found
 
 

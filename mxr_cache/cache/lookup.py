@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mxr_cache.cache.build import VARIES
 from mxr_cache.cache.choosing import GpuChoice, remembered_gpu, route_to
 from mxr_cache.cache.entry import Damaged, Entry, Manifest, keep_as_private
-from mxr_cache.cache.key import FAILURE, PROGRAM, Key, describe_setup
-from mxr_cache.cache.migrate import old_entries, predecessors
-from mxr_cache.cache.padding import Padding
+from mxr_cache.cache.key import FAILURE, PADDING_PROOF, PROGRAM, Key, describe_setup
+from mxr_cache.cache.migrate import has_old_programs, old_entries
+from mxr_cache.cache.padding import Dimension, given_dimensions
 from mxr_cache.cache.plugin_padding import PluginPadding, plugin_may_pad, plugin_padding
 from mxr_cache.cache.program import Program, Refused, load
+from mxr_cache.cache.proof import Proof
 from mxr_cache.cache.request import HARMLESS_SETTINGS, Request
 from mxr_cache.cache.source import Source
 from mxr_cache.cache.store import WORK, Store, version_tag
-from mxr_cache.errors import Unsuitable, UserError, one_line
+from mxr_cache.errors import UserError, one_line
 from mxr_cache.files import absolute, is_link
 from mxr_cache.inputs import Shapes, describe_shapes
 from mxr_cache.lazy import cached_property
 from mxr_cache.model import Signature
 from mxr_cache.provider.environment import PRECOMPILE
+from mxr_cache.provider.gpus import all_drivers
 from mxr_cache.provider.sessions import require_utf8
 from mxr_cache.provider.setup import DATA_FOLDER, Provider, Setup
 from mxr_cache.temporary import TemporaryFolder, sweep
@@ -50,6 +51,7 @@ class Lookup:
         self.spare: tuple[Store, TemporaryFolder] | None = None  # where the cache cannot be written
         self.why_uncached: str | None = None  # if even that will not do, or has been needed
         self.compiles = 0
+        self.proofs: dict[str, Proof] = {}  # by dimension
 
     def keep_entries_private(self) -> None:
         """The model may have been made private since they were stored, and each holds its weights."""
@@ -75,10 +77,19 @@ class Lookup:
         return self.declared.pinned(self.request.dims)
 
     @cached_property
-    def padding(self) -> Padding:
+    def padding(self) -> list[Dimension]:
         """Padding would only slow down a provider that takes any shape."""
-        names = self.signature.dim_names if self.has_shapes else []
-        return Padding({name: sizes for name, sizes in self.request.pad.items() if name in names}, self.signature)
+        return given_dimensions(self.request.pad, self.signature) if self.has_shapes else []
+
+    def proof_key(self, dimension: Dimension) -> Key:
+        subject = {"padded": list(map(list, dimension.places)), "dimensions": self.request.dims}
+        return Key(self.source.checksum, self.source.data, subject, kind=PADDING_PROOF)
+
+    def stored_proof(self, dimension: Dimension) -> Proof | None:
+        for entry in () if dimension.name in self.proofs else self.store.find(self.proof_key(dimension)):
+            entry.mark_used()
+            self.proofs[dimension.name] = Proof(entry.manifest.cut_axes, entry.manifest.failure)
+        return self.proofs.get(dimension.name)
 
     @property
     def has_shapes(self) -> bool:
@@ -132,18 +143,15 @@ class Lookup:
                 yield store, entry
 
     def load_stored(self, shapes: Shapes) -> Program | None:
-        """From the first entry that is sound, and whose build has checked the padding that we need."""
-        padded_dims = self.padding.padded_dims(shapes).keys()
+        """From the first entry that is sound."""
         for store, entry in self.entries(self.key(shapes)):
-            if entry.manifest.fixes.cut_axes.keys() >= padded_dims and (program := self.load(store, entry)):
+            if program := self.load(store, entry):
                 inputs = f", for the inputs {describe_shapes(shapes)}" if entry.manifest.key.shapes else ""
                 self.request.log(logging.INFO, f"hit: {entry.folder}{inputs}")
                 return program
         return None
 
     def load(self, store: Store, entry: Entry) -> Program | None:
-        if entry.manifest.data_shaped and not self.request.wait:
-            raise Unsuitable(VARIES)
         try:
             program = load(self.request, self.setup, self.source, store, entry)
         except Damaged as error:
@@ -163,16 +171,19 @@ class Lookup:
         stored = (entry.manifest.key for entry in self.store.of_model(self.source.checksum))
         if any(key.kind == PROGRAM and replace(key, shapes={}) == self.any_shapes for key in stored):
             return True
-        return any(old.has_programs() for old in predecessors(self.store, self.any_shapes, self.setup))
+        return has_old_programs(self.store, self.any_shapes, self.setup)
 
-    @property
-    def failure_key(self) -> Key:
-        return replace(self.any_shapes, kind=FAILURE)
+    def failure_key(self, shapes: Shapes) -> Key:
+        key = self.key(shapes)
+        return replace(key, setup=key.setup | {"drivers": all_drivers()}, kind=FAILURE)
 
-    def failures(self) -> Iterator[Entry]:
-        """Whether a compile fails can depend on `pad` too."""
-        return (entry for entry in self.store.find(self.failure_key) if entry.manifest.pad == self.padding.sizes)
+    def failures(self) -> list[Entry]:
+        """For any shapes."""
+        wanted, entries = self.failure_key({}), self.store.of_model(self.source.checksum)
+        return [entry for entry in entries if replace(entry.manifest.key, shapes={}) == wanted]
 
-    def recent_failure(self) -> str | None:
-        manifests = (entry.manifest for entry in self.failures())
-        return next((m.failure for m in manifests if 0 <= time.time() - m.stored_at < FAILURE_SECONDS), None)
+    def recent_failure(self, shapes: Shapes) -> str | None:
+        """One holds for its own shapes, and two for the whole model."""
+        recent = [e.manifest for e in self.failures() if 0 <= time.time() - e.manifest.stored_at < FAILURE_SECONDS]
+        own = [manifest for manifest in recent if manifest.key.shapes == self.key(shapes).shapes]
+        return (own or recent)[0].failure if own or len({str(m.key.shapes) for m in recent}) > 1 else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mxr_cache.cache import migrate
-from mxr_cache.cache.entry import MANIFEST, Damaged, Manifest, last_use, remove_entry
+from mxr_cache.cache.entry import MANIFEST, Damaged, Manifest, Unreadable, last_use, remove_entry
 from mxr_cache.cache.key import checksum
 from mxr_cache.cache.store import ENTRY_NAME, WORK, Store
 from mxr_cache.errors import UserError
@@ -43,7 +43,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     """None for a damaged entry. Unlike a lookup, this removes nothing."""
     try:
         return None if is_link(folder) else Manifest.read(folder)
-    except (Damaged, PermissionError):
+    except (Damaged, Unreadable):
         return None
 
 
@@ -92,6 +92,6 @@ def remove_entries(store: Store, model: Path | None) -> int:
     if left := [folder for folder in chosen if os.path.exists(folder / MANIFEST)]:
         raise UserError(
             f"{len(left)} of the entries could not be removed, such as {left[0]}. Check that you may write there, and "
-            "on Windows close the applications that use them."
+            "on Windows close the applications that use them. Only a later release can remove its own."
         )
     return freed

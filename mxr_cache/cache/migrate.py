@@ -1,24 +1,27 @@
-"""What releases 1.0 to 1.2 stored. Their programs seed a build, which loads them in place of compiling.
+"""What earlier releases stored. Their programs seed a build, which loads them in place of compiling.
 
-Such an entry is a folder `mxr-<model path>-<key>-<random>`. Its `manifest` holds the key's parts as checksums, and
-lists the files that never change. With open dimensions the provider added programs later: from 1.1, `manifest.shapes`
-lists those, and says which shape has which. Both files are JSON of the form [checksum, fields].
+An entry of release 2.0 is like today's, but on MIGraphX its key lacks two parts, and its check was weaker.
+
+An entry of 1.0 to 1.2 is a folder `mxr-<model path>-<key>-<random>`. Its `manifest` holds the key's parts as checksums,
+and lists the files that never change. With open dimensions the provider added programs later: from 1.1,
+`manifest.shapes` lists those, and says which shape has which. Both files are JSON of the form [checksum, fields].
 """
 
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnxruntime as ort
 
-from mxr_cache.cache.entry import PROGRAM_FILE, Entry, Seed, remove_files
-from mxr_cache.cache.key import Key, checksum, libraries_beside, plugin_checksums
+from mxr_cache.cache.entry import PROGRAM_FILE, Entry, Seed, remove_entry, remove_files
+from mxr_cache.cache.key import ARCHITECTURES, COMPILER, Key, checksum, libraries_beside, plugin_checksums
 from mxr_cache.cache.store import Store, version_tag
 from mxr_cache.files import fingerprint, is_link, list_files, matching
 from mxr_cache.inputs import describe_shapes
@@ -129,14 +132,34 @@ def predecessors(store: Store, key: Key, setup: Setup) -> Iterator[OldEntry]:
                 yield entry
 
 
-def old_seeds(store: Store, key: Key, setup: Setup) -> tuple[OldEntry | None, dict[str, Seed]]:
-    for entry in predecessors(store, key, setup):
-        seeds = entry.seeds(key.shapes)
+class Seeds(NamedTuple):
+    files: dict[str, Seed]
+    retire: Callable[[Entry, int], object]  # to be called with their successor, and its number of partitions
+
+
+def entries_of_2_0(store: Store, key: Key) -> list[Entry]:
+    """Of this model and setup, for any shapes. Where the key has not changed, they need no migration."""
+    setup = {part: value for part, value in key.setup.items() if part not in (COMPILER, ARCHITECTURES)}
+    wanted, entries = replace(key, setup=setup, shapes={}), store.of_model(key.model) if setup != key.setup else ()
+    return [entry for entry in entries if replace(entry.manifest.key, shapes={}) == wanted]
+
+
+def has_old_programs(store: Store, key: Key, setup: Setup) -> bool:
+    return bool(entries_of_2_0(store, key)) or any(old.has_programs() for old in predecessors(store, key, setup))
+
+
+def old_seeds(store: Store, key: Key, setup: Setup) -> Seeds | None:
+    for entry in entries_of_2_0(store, key):
+        if entry.manifest.key.shapes == key.shapes:
+            files = {name: Seed(entry.folder / name, seal) for name, (_, seal) in entry.manifest.files.items()}
+            return Seeds(files, lambda *_, folder=entry.folder: remove_entry(folder))
+    for old in predecessors(store, key, setup):
+        files = old.seeds(key.shapes)
         if setup.traits.is_migraphx:  # release 1.0 stored a context model too for migraphx-backend
-            seeds = {name: seeds[name] for name in matching(seeds, "*.mxr")}
-        if seeds:
-            return entry, seeds
-    return None, {}
+            files = {name: files[name] for name in matching(files, "*.mxr")}
+        if files:
+            return Seeds(files, old.retire)
+    return None
 
 
 def old_key(setup: Setup, dims: Mapping[str, int], recorded_processor: str) -> dict[str, list[object]]:

@@ -6,25 +6,29 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from mxr_cache.advice import advise
-from mxr_cache.cache.build import build_entry
-from mxr_cache.cache.entry import Entry, Seed, remove_entry
+from mxr_cache.cache.build import build_entry, children_for
+from mxr_cache.cache.entry import Entry, Manifest, remove_entry
 from mxr_cache.cache.evict import evict
 from mxr_cache.cache.inputs import Inputs
 from mxr_cache.cache.key import Key
 from mxr_cache.cache.lookup import Lookup
 from mxr_cache.cache.migrate import old_seeds
+from mxr_cache.cache.padding import Dimension
 from mxr_cache.cache.program import Program
+from mxr_cache.cache.proof import Proof, Prover
 from mxr_cache.cache.request import Request
 from mxr_cache.cache.store import Store, has_room, key_tag, version_tag
 from mxr_cache.cache.verify import Verified, Verifier
-from mxr_cache.errors import CompileFailed, NotCached, Uncacheable, Unsuitable, UserError
-from mxr_cache.inputs import describe_shapes
+from mxr_cache.errors import CompileFailed, NotCached, Uncacheable, UserError
+from mxr_cache.inputs import Shapes, describe_shapes
 from mxr_cache.model import ModelFile, describe_model
-from mxr_cache.process import CALLERS_MISTAKES, EXITING
+from mxr_cache.process import CALLERS_MISTAKES, EXITING, Failure, NoChild, call_here
+from mxr_cache.provider.reference import Feed
 from mxr_cache.provider.sessions import open_in, placement
-from mxr_cache.provider.setup import CPU, DATA_FOLDER
+from mxr_cache.provider.setup import CPU, DATA_FOLDER, Provider
 from mxr_cache.temporary import TemporaryFolder
 
 
@@ -66,7 +70,7 @@ def build_somewhere(lookup: Lookup, inputs: Inputs) -> Program:
     if why := setup.mixes_branches(model):
         raise Uncacheable(why)
     key = lookup.key(inputs.shapes)
-    has_seeds = any(lookup.entries(key)) or bool(old_seeds(lookup.store, key, setup)[1])
+    has_seeds = any(lookup.entries(key)) or bool(old_seeds(lookup.store, key, setup))
     if lookup.request.only_if_cached and not has_seeds:
         raise not_cached(lookup.request, lookup.store.explain_miss(key, source.path))
     try:
@@ -121,35 +125,29 @@ def build_and_load(lookup: Lookup, store: Store, key: Key, inputs: Inputs) -> Pr
             raise Uncacheable(f"a new entry cannot be used, since {store.rejected[entry.folder]}")
         for folder in [folder for folder in list(store.rejected) if key_tag(key) in folder.name]:
             remove_entry(folder)
-        for failure in store.find(lookup.failure_key):
+        for failure in lookup.failures():
             remove_entry(failure.folder)
         evict(store, source.path, version, request.max_bytes)
     return program
 
 
 def build_from_seeds(lookup: Lookup, store: Store, key: Key, inputs: Inputs) -> Entry:
-    """An old release may have stored the program, or a build that was not asked to check this padding."""
+    """An earlier release may have stored the program."""
     request, source = lookup.request, lookup.source
-    old, seeds = old_seeds(lookup.store, key, lookup.setup)
-    unpadded = next((entry for _, entry in lookup.entries(key)), None)
-    if unpadded:
-        seeds = {name: Seed(unpadded.folder / name, seal) for name, (_, seal) in unpadded.manifest.files.items()}
-    verifier = Verifier(lookup.setup, source.model, source.file, request.dims, inputs, lookup.padding)
-    if seeds:
-        request.log(logging.INFO, f"hit: {next(iter(seeds.values())).path.parent}, which is checked and stored anew")
+    verifier = source.use(lambda file: Verifier.of(lookup.setup, source.model, file, request.dims, inputs))
+    if seeds := old_seeds(lookup.store, key, lookup.setup):
+        request.log(
+            logging.INFO, f"hit: {next(iter(seeds.files.values())).path.parent}, which is checked and stored anew"
+        )
         try:
-            entry, built = build_entry(request, store, source, lookup.manifest(key), verifier, seeds)
+            entry, built = build_entry(request, store, source, lookup.manifest(key), verifier, seeds.files)
         except (CompileFailed, Uncacheable) as error:
-            if isinstance(error, Unsuitable):
-                raise
             if request.only_if_cached:
                 raise not_cached(request, f"its stored program is unfit: {error}") from None
         else:
             lookup.compiles += built.compiled
-            if store is lookup.store and unpadded and not unpadded.manifest.fixes.cut_axes:
-                remove_entry(unpadded.folder)
-            elif store is lookup.store and old and not built.compiled:
-                old.retire(entry, built.placed.partitions)
+            if store is lookup.store and not built.compiled:
+                seeds.retire(entry, built.placed.partitions)
             return entry
     shapes = f"; compiling for the inputs {describe_shapes(key.shapes)}" if key.shapes else ""
     request.log(logging.INFO, f"miss: {lookup.store.explain_miss(key, source.path)}{shapes}")
@@ -157,31 +155,59 @@ def build_from_seeds(lookup: Lookup, store: Store, key: Key, inputs: Inputs) -> 
     return build_entry(request, store, source, lookup.manifest(key), verifier, {})[0]
 
 
-def remember_failure(lookup: Lookup, error: CompileFailed) -> None:
-    store = lookup.store
-    with suppress(OSError), store.temporary() as work:
-        for expired in lookup.failures():
-            remove_entry(expired.folder)
+def remember_failure(lookup: Lookup, shapes: Shapes, error: CompileFailed) -> None:
+    store_note(lookup, replace(lookup.manifest(lookup.failure_key(shapes)), failure=str(error)))
+
+
+def store_note(lookup: Lookup, manifest: Manifest) -> None:
+    """An entry that is only a manifest. It replaces any other of its key."""
+    with suppress(OSError), lookup.store.temporary() as work:
+        for earlier in lookup.store.find(manifest.key):
+            remove_entry(earlier.folder)
         (work / "entry").mkdir()
-        manifest = replace(lookup.manifest(lookup.failure_key), failure=str(error), pad=dict(lookup.padding.sizes))
-        store.publish(work / "entry", manifest, lookup.source.files.values())
+        lookup.store.publish(work / "entry", manifest, lookup.source.files.values())
+
+
+def obtain_proof(lookup: Lookup, dimension: Dimension, feed: Feed) -> Proof:
+    """Raises UserError if the padding is refused."""
+    request, source = lookup.request, lookup.source
+
+    def prove(file: ModelFile) -> Proof | Failure:
+        call = partial(Prover(source.model, file, request.setup(Provider(CPU)), request.dims, feed).prove, dimension)
+        try:
+            return children_for(request).call_in_child(call, "Checking the padding")
+        except NoChild:
+            return call_here(call)
+
+    if not (proof := lookup.stored_proof(dimension)):
+        if isinstance(outcome := source.use(prove), Failure):
+            raise UserError(f"Padding '{dimension.name}' could not be checked: {outcome.text}. Leave it out of `pad`.")
+        proof = outcome
+        if proof.is_final:
+            lookup.proofs[dimension.name] = proof
+            key = lookup.proof_key(dimension)
+            store_note(lookup, Manifest(key, source.path, cut_axes=proof.cut_axes, failure=proof.refusal))
+    if proof.refusal:
+        raise UserError(proof.refusal)
+    return proof
 
 
 def open_uncached(lookup: Lookup, file: ModelFile, inputs: Inputs) -> Program:
     """It compiles in this process, and is compared with the CPU here too."""
     request, setup = lookup.request, lookup.setup
-    verifier = Verifier(setup, lookup.source.model, file, request.dims, inputs, lookup.padding)
+    verifier = Verifier.of(setup, lookup.source.model, file, request.dims, inputs)
     try:
         session = open_in(None, None, setup, file, request.dims)
         verified = Verified()
-        if setup.traits != CPU and not placement(session, setup.traits).all_on_cpu:
+        if setup.traits != CPU and not (placed := placement(session, setup.traits)).all_on_cpu:
+            verifier.require_fit(placed)
             verified = verifier.verify(session)
     except Exception as error:  # the provider's errors have no common base
         if isinstance(error, UserError) or (inputs.feed and isinstance(error, CALLERS_MISTAKES)):
             raise
-        why = advise(error, argument_names=request.argument_names)
+        why = next(iter(verifier.unfit.reasons.values()), None) or advise(error, argument_names=request.argument_names)
         raise UserError(f"The model {describe_model(request.model)} fails, even with no cache: {why}") from error
     if verified.doubt:
         request.warn(f"Not fully checked: {verified.doubt}")
     lookup.compiles += 1
-    return Program(session, lookup.source.size, verified.fixes, takes_turns=setup.traits.is_migraphx)
+    return Program(session, lookup.source.size, verified.scalars, takes_turns=setup.traits.is_migraphx)

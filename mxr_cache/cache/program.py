@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from pathlib import Path
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.cache.entry import NO_FIXES, Entry, OutputFixes
+from mxr_cache.cache.entry import Entry
 from mxr_cache.cache.plugin_padding import plugin_may_pad
 from mxr_cache.cache.request import Request
 from mxr_cache.cache.source import Source
 from mxr_cache.cache.store import Store
 from mxr_cache.errors import UserError
-from mxr_cache.files import Files, Watch, backdate, list_files, matching
+from mxr_cache.files import Files, backdate, list_files, matching
 from mxr_cache.model import ModelFile
 from mxr_cache.process import CALLERS_MISTAKES, T
 from mxr_cache.provider.modes import MODES, OPTIMIZED_WEIGHTS
@@ -40,31 +40,23 @@ class Refused(UserError):
 class LoanedFiles:
     """The folder that MIGraphX gets as its cache. It holds copies, since MIGraphX rewrites a file that it refuses."""
 
-    request: Request
     folder: Path
     temporary: TemporaryFolder | None
-    files: Files  # as we last saw them
-    data_shaped: bool
+    files: Files  # as they were given
     needed_later: bool  # after the first run too
-    weights: Watch = field(default_factory=Watch)  # the external data, which a later compile reads
 
-    def look_for_compile(self, running: bool) -> None:
+    def look_for_compile(self) -> None:
         """Raises Refused."""
         now = list_files(self.folder)
-        written = [name for name in matching(now, "*.mxr") if now[name] != self.files.get(name)]
-        if written and not (self.data_shaped and running and self.files.keys().isdisjoint(written)):
+        if any(now[name] != self.files.get(name) for name in matching(now, "*.mxr")):
             raise Refused
-        if written:
-            self.weights.require_unchanged()
-            self.request.warn("Compiled for sizes that the inputs' values decide. That is neither checked nor stored")
-        self.files = now
 
 
 @dataclass(eq=False)
 class Program:
     session: Session
     size: int
-    fixes: OutputFixes = NO_FIXES
+    scalars: Sequence[str] = ()  # the outputs to which MIGraphX gives a dimension
     reject: Callable[[str], None] = lambda why: None  # gives up its entry
     loan: LoanedFiles | None = None
     takes_turns: bool = True  # threads can crash MIGraphX
@@ -94,11 +86,11 @@ class Program:
         try:
             result = call(self.session, feed)
         except CALLERS_MISTAKES:  # onnxruntime finds those before the plugin runs, or between two partitions
-            self.spoiled = loan.data_shaped
+            self.spoiled = False
             raise
         finally:
             try:
-                loan.look_for_compile(running=True)
+                loan.look_for_compile()
             except Refused:
                 self.spoiled = True
                 self.reject("MIGraphX refused its program, as it does after an update")
@@ -113,25 +105,23 @@ class Program:
 
 def load(request: Request, setup: Setup, source: Source, store: Store, entry: Entry) -> Program:
     """Raises Damaged, Refused, or the provider's error."""
-    program = partial(Program, size=entry.size, fixes=entry.manifest.fixes)
+    program = partial(Program, size=entry.size, scalars=entry.manifest.scalars)
     if not setup.traits.is_migraphx:
         return program(open_in_place(request, setup, entry), takes_turns=False)
 
     def open_on_loan(model: ModelFile) -> Program:
-        loan = lend(request, setup, store, entry)
-        loan.weights = source.locate()[1] if source.data else Watch()
+        loan = lend(setup, store, entry)
         try:
             session = open_in(loan.folder, setup.traits.cache_mode, setup, model, request.dims)
         finally:
-            loan.look_for_compile(running=False)
+            loan.look_for_compile()
         return program(session, reject=partial(store.reject, entry.folder), loan=loan)
 
     return source.use(open_on_loan)
 
 
-def lend(request: Request, setup: Setup, store: Store, entry: Entry) -> LoanedFiles:
-    data_shaped, names = entry.manifest.data_shaped, entry.manifest.files
-    loan = partial(LoanedFiles, request, data_shaped=data_shaped, needed_later=data_shaped or plugin_may_pad(setup))
+def lend(setup: Setup, store: Store, entry: Entry) -> LoanedFiles:
+    names, loan = entry.manifest.files, partial(LoanedFiles, needed_later=plugin_may_pad(setup))
     for make_folder in (TemporaryFolder, store.temporary):
         with suppress(OSError):
             temporary = make_folder()
@@ -141,7 +131,7 @@ def lend(request: Request, setup: Setup, store: Store, entry: Entry) -> LoanedFi
     # No disk has room for a copy. What is stored must load all the same, and a compile still shows.
     before = {name: status for name, status in list_files(entry.folder).items() if name in names}
     entry.verify(names)
-    return loan(entry.folder, None, before, data_shaped=False)
+    return loan(entry.folder, None, before)
 
 
 def open_in_place(request: Request, setup: Setup, entry: Entry) -> Session:

@@ -16,8 +16,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from mxr_cache.cache.evict import total_bytes
 from mxr_cache.cache.inputs import Inputs, require_fit, shapes_of
 from mxr_cache.cache.lookup import Lookup
-from mxr_cache.cache.obtain import not_cached, obtain_program
-from mxr_cache.cache.padding import cut_back
+from mxr_cache.cache.obtain import not_cached, obtain_program, obtain_proof
+from mxr_cache.cache.padding import Dimension, as_arrays, cut_back
 from mxr_cache.cache.program import Call, Program, Refused
 from mxr_cache.cache.verify import NeedsInputs
 from mxr_cache.inputs import Shapes
@@ -37,7 +37,7 @@ class Run(NamedTuple):
     call: Call[Any]
     feed: Feed  # as the caller gave it
     padded: Feed
-    lengths: dict[str, int]  # of the padded dimensions, before
+    lengths: dict[Dimension, int]  # of the padded dimensions, before
     outputs: Sequence[str] | None
     slot: Slot
 
@@ -69,7 +69,7 @@ class Runner:
     def limit(self) -> int:
         """How many programs stay resident."""
         size = max((program.size for program in list(self.resident.values())), default=self.lookup.source.size)
-        padded = math.prod(map(len, self.lookup.padding.sizes.values()))
+        padded = math.prod(len(dimension.sizes) for dimension in self.lookup.padding)
         return self.request.resident or max(min(RESIDENT, RESIDENT_BYTES // max(size, 1)), padded)
 
     def open_on_cpu(self) -> Session:
@@ -90,8 +90,7 @@ class Runner:
         lookup.find_provider()
         if shapes is not None and (program := lookup.load_stored(shapes)):
             return self.admit((), program)
-        # Where values decide shapes, the entry should hold the programs for the caller's values.
-        if shapes is not None and not (lookup.has_shapes and lookup.source.model.data_shaped):
+        if shapes is not None:
             with suppress(NeedsInputs):
                 return self.admit((), obtain_program(lookup, Inputs(shapes, {})))
         self.require_any_program()
@@ -109,8 +108,12 @@ class Runner:
 
     def run(self, call: Call[T], feed: Feed, outputs: Sequence[str] | None = None) -> T:
         """With `outputs`, the call returns the arrays of these names, or of all if it is empty; so it can be padded."""
-        padding = self.lookup.padding
-        padded, lengths = padding.apply(feed) if padding.sizes and outputs is not None else (feed, {})
+        padded, lengths = feed, {}
+        if self.lookup.padding and outputs is not None and (arrays := as_arrays(feed, self.lookup.signature)):
+            shapes, padded = shapes_of(arrays), arrays
+            for dimension in self.lookup.padding:
+                if size := dimension.size_for(shapes):
+                    padded, lengths[dimension] = dimension.resized(padded, size), dimension.length(shapes) or 0
         answer: T = self.answer(Run(call, feed, padded, lengths, outputs, self.slot_of(shapes_of(padded))))
         return answer
 
@@ -121,7 +124,17 @@ class Runner:
             return ()
         return tuple(sorted((self.lookup.compiled_shapes(shapes) if self.lookup.provider else shapes).items()))
 
+    def prove_padding(self, run: Run) -> None:
+        for dimension in run.lengths:
+            obtain_proof(self.lookup, dimension, as_arrays(run.feed, self.lookup.signature) or {})
+
+    def is_proved(self, run: Run) -> bool:
+        return all((proof := self.lookup.stored_proof(dimension)) and not proof.refusal for dimension in run.lengths)
+
     def answer(self, run: Run) -> Any:
+        if not self.is_proved(run):
+            require_fit(self.lookup.signature, run.padded)
+            self.prove_padding(run)
         for _ in range(2):
             try:
                 return self.answer_with(self.resident.get(run.slot) or self.open_program(run), run)
@@ -137,11 +150,14 @@ class Runner:
             if program.spoiled and self.resident.get(run.slot) is program:
                 self.resident.pop(run.slot, None)
             raise
-        if run.outputs is None or not (run.lengths or program.fixes.scalars):
+        if run.outputs is None or not (run.lengths or program.scalars):
             return result
         names = run.outputs or [arg.name for arg in self.lookup.signature.outputs]
-        arrays = zip(names, cut_back(names, result, run.lengths, program.fixes.cut_axes), strict=True)
-        return [array.reshape(()) if name in program.fixes.scalars else array for name, array in arrays]
+        for dimension, length in run.lengths.items():
+            result = cut_back(names, result, length, self.lookup.proofs[dimension.name].cut_axes)
+        return [
+            array.reshape(()) if name in program.scalars else array for name, array in zip(names, result, strict=True)
+        ]
 
     def open_program(self, run: Run) -> Program:
         with self.opening.setdefault((os.getpid(), run.slot), threading.Lock()):

@@ -5,20 +5,31 @@ import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.cache.entry import MANIFEST, Damaged, Entry, Manifest, keep_as_private, last_use, remove_entry
+from mxr_cache.cache.entry import (
+    MANIFEST,
+    Damaged,
+    Entry,
+    Manifest,
+    Unreadable,
+    keep_as_private,
+    last_use,
+    remove_entry,
+)
 from mxr_cache.cache.key import PROGRAM, Key
 from mxr_cache.files import digest, fingerprint, is_link, list_files, rename
 from mxr_cache.temporary import Lock, TemporaryFolder
 
 WORK = ".mxr-work"  # holds the locks, and the folders in which entries are built
-ENTRY_NAME = re.compile(r"mxr-([0-9a-f]{4})-([0-9a-f]{8})-([0-9a-f]{6})([0-9a-f]{4})-([0-9a-f]+)-[0-9a-f]{4}")
-LONGEST_NAME = 120  # of a program, plus what an entry's name is longer than that of the folder in which it is built
+# The random ending has 6 digits. Release 2.0 knows only its own, of 4, and would take our entries for damaged ones.
+ENTRY_NAME = re.compile(r"mxr-([0-9a-f]{4})-([0-9a-f]{8})-([0-9a-f]{6})([0-9a-f]{4})-([0-9a-f]+)-[0-9a-f]{4,6}")
+LONGEST_NAME = 122  # of a program, plus what an entry's name is longer than that of the folder in which it is built
 SPARE_BYTES = 2**16  # of disk space, for a manifest
 NEAREST_CANDIDATES = 64
 
@@ -82,7 +93,7 @@ class Store:
                     raise Damaged("its manifest is another entry's")
             except Damaged as error:
                 self.reject(folder, f"it is damaged: {error}")
-            except PermissionError:
+            except Unreadable:
                 continue
             else:
                 yield Entry(folder, manifest)
@@ -110,7 +121,7 @@ class Store:
         if not others:
             return "no entry for this model yet"
         changed = min((list(key.differences(other.key)) for other in others), key=len)
-        return f"changed: {', '.join(changed) or 'the padding'}"
+        return f"changed: {', '.join(changed) or 'nothing, but its entry has gone'}"
 
     def work_folder(self) -> Path:
         """Raises OSError if the cache cannot be written."""
@@ -136,7 +147,8 @@ class Store:
         return not is_link(self.folder / name.folder)
 
     def temporary(self) -> TemporaryFolder:
-        return TemporaryFolder(self.work_folder())
+        """On Windows, 0o700 would make an entry its builder's alone, also after the rename. It must inherit instead."""
+        return TemporaryFolder(self.work_folder(), 0o777 if sys.platform == "win32" else 0o700)
 
     def publish(self, folder: Path, manifest: Manifest, originals: Iterable[Path]) -> Entry:
         """Make an entry of a folder that lies in a temporary() one, by one rename."""
@@ -145,11 +157,19 @@ class Store:
         manifest.write(folder)
         keep_as_private(folder, originals)
         kilobytes = math.ceil((Entry(folder, manifest).size + (folder / MANIFEST).stat().st_size) / 1000)
-        name = f"mxr-{path_tag(manifest.model_path)}-{key_tag(manifest.key)}-{kilobytes:x}-{os.urandom(2).hex()}"
+        name = f"mxr-{path_tag(manifest.model_path)}-{key_tag(manifest.key)}-{kilobytes:x}-{os.urandom(3).hex()}"
         entry = Entry(rename(folder, self.folder / name), manifest)
         entry.mark_used()
         self.refresh()
         return entry
+
+
+def is_unreadable(folder: Path) -> bool:
+    try:
+        Manifest.read(folder)
+    except (Damaged, Unreadable) as error:
+        return isinstance(error, Unreadable)
+    return False
 
 
 def has_room(folder: Path, size: int) -> bool:

@@ -1,5 +1,6 @@
 """Running a program beside the CPU, on the caller's inputs and on generated ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -7,18 +8,18 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from mxr_cache.cache.entry import NO_FIXES, OutputFixes
+from mxr_cache.advice import loop_cure
 from mxr_cache.cache.inputs import Inputs
-from mxr_cache.cache.padding import Padding, prove_padding
 from mxr_cache.compare import Arrays
-from mxr_cache.errors import CompileFailed, Unsuitable, UserError, one_line
-from mxr_cache.inputs import generate_inputs
+from mxr_cache.errors import CompileFailed, UserError, one_line
+from mxr_cache.inputs import generate_inputs, partial_mask
 from mxr_cache.lazy import cached_property
-from mxr_cache.model import Model, ModelFile
-from mxr_cache.process import CALLERS_MISTAKES, report_progress
+from mxr_cache.limits import Unfit, find_unfit
+from mxr_cache.model import Model, ModelFile, parse_model
+from mxr_cache.process import report_progress
 from mxr_cache.provider.reference import CpuReference, Feed
 from mxr_cache.provider.running import NARROW_FLOAT, run_to_arrays
-from mxr_cache.provider.sessions import placement
+from mxr_cache.provider.sessions import Placement, placement
 from mxr_cache.provider.setup import Setup
 
 ON_THE_CPU = "the CPU"  # the progress that a child reports meanwhile; otherwise it is the session's Placement
@@ -30,7 +31,7 @@ class NeedsInputs(UserError):
 
 class Verified(NamedTuple):
     doubt: str | None = None  # what could not be compared, and why
-    fixes: OutputFixes = NO_FIXES
+    scalars: tuple[str, ...] = ()  # the outputs to which the provider gives a dimension
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,25 @@ class Verifier:
     file: ModelFile
     dims: dict[str, int]
     inputs: Inputs  # its feed is empty before the first run
-    padding: Padding
+    unfit: Unfit
     cpu_fault: str | None = None  # why the CPU must not be tried again
     answers: dict[int, Arrays | None] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, setup: Setup, model: Model, file: ModelFile, dims: dict[str, int], inputs: Inputs) -> "Verifier":
+        """Raises CompileFailed for what needs no compile to be refused."""
+        unfit = Unfit({})
+        if setup.traits.is_migraphx:
+            for name in inputs.shapes.keys() - {arg.name for arg in model.signature.inputs}:
+                why = "MIGraphX ignores an input that overrides an initializer"
+                raise CompileFailed(f"{why}: export '{name}' as a plain input.")
+            if model.may_be_unfit:
+                unfit = find_unfit(parse_model(file), inputs.shapes)
+        return cls(setup, model, file, dims, inputs, unfit)
+
+    def require_fit(self, placed: Placement) -> None:
+        if refusal := self.unfit.refusal(set(placed.provider_nodes), set(placed.cpu_nodes)):
+            raise CompileFailed(refusal)
 
     @cached_property
     def cpu(self) -> CpuReference | str:
@@ -55,24 +72,18 @@ class Verifier:
 
     @cached_property
     def feeds(self) -> list[Feed]:
-        """The caller's inputs first. The others are taken until every output has been told from the others."""
+        """The caller's inputs first. They may be a warm-up, so generated ones follow, with partial masks among them."""
         narrow = {arg.name for arg in self.model.signature.inputs if NARROW_FLOAT.match(arg.type)}
         specs = tuple(spec._replace(dtype="f4") if spec.name in narrow else spec for spec in self.model.inputs)
         model, given = replace(self.model, inputs=specs), self.inputs.feed
         generated = generate_inputs(model, self.inputs.shapes)
         opposite = {name: np.asarray(-array) for name, array in generated.items() if array.dtype.kind == "f"}
-        # Other sizes and indices would cost other compiles.
-        kept = {name: value for name, value in given.items() if model.data_shaped and name not in opposite}
+        for name, array in generated.items():
+            if array.dtype.kind in "iu" and array.ndim > 1 and np.all(array == 1):  # it may be a mask by another name
+                opposite[name] = partial_mask(array)
         made_up = (generated, generate_inputs(model, self.inputs.shapes, varied=True), generated | opposite)
         own = [generated | given] if given else []
-        return own + [given | values | kept for values in made_up]
-
-    @property
-    def one_feed_is_enough(self) -> bool:
-        """A caller's inputs may be a warm-up, so generated ones follow, unless those would cost another compile."""
-        arrays = (value for value in self.inputs.feed.values() if isinstance(value, np.ndarray))
-        is_warm_up = not any(array.size and (array != array.flat[0]).any() for array in arrays)
-        return not self.inputs.feed or (self.model.data_shaped and not is_warm_up)
+        return own + [given | values for values in made_up]
 
     def expected(self, number: int) -> Arrays | None:
         """The CPU's outputs for one of the feeds, unless it cannot run that."""
@@ -82,43 +93,34 @@ class Verifier:
         return self.answers.get(number)
 
     def first_feed(self) -> Feed:
-        """One on which the program can be compiled. Raises NeedsInputs."""
+        """One on which the program can be compiled. Raises NeedsInputs, or the CPU's error for the caller's inputs."""
+        if isinstance(self.cpu, str):
+            return self.feeds[0]
+        if self.inputs.feed.keys() == self.inputs.shapes.keys() and self.inputs.feed and self.expected(0) is None:
+            try:
+                run_to_arrays(self.cpu.session, self.feeds[0])
+            except Exception as error:  # MIGraphX would crash on them, or name no cause
+                raise InvalidArgument(str(error)) from None
         for number, feed in enumerate(self.feeds):
-            if self.inputs.feed or isinstance(self.cpu, str) or self.expected(number) is not None:
+            if self.inputs.feed or self.expected(number) is not None:
                 return feed
         raise NeedsInputs("The CPU cannot run the model on generated inputs. Give real ones.")
 
     def run(self, session: Session, feed: Feed) -> Arrays:
         report_progress(placement(session, self.setup.traits))
-        try:
-            return run_to_arrays(session, feed)
-        except CALLERS_MISTAKES:
-            raise
-        except Exception:
-            self.blame_the_feed(feed)
-            report_progress(placement(session, self.setup.traits))
-            raise
+        return run_to_arrays(session, feed)
 
-    def blame_the_feed(self, feed: Feed) -> None:
-        """If the CPU fails on it too, that is the caller's mistake, and the CPU says it better."""
-        try:
-            if isinstance(self.cpu, CpuReference):
-                run_to_arrays(self.cpu.session, feed)
-        except Exception as error:
-            raise InvalidArgument(str(error)) from None
-
-    def verify(self, session: Session) -> Verified:
-        """Raises CompileFailed."""
+    def verify(self, session: Session, is_final: Callable[[], bool] = lambda: True) -> Verified:
+        """Raises CompileFailed. A session that has compiled is not final: the one that loads gets the most inputs."""
         first = None
         if self.setup.traits.is_migraphx:  # it may compile only now, and that must happen even if the CPU is no help
             first = self.run(session, self.first_feed())
         if isinstance(cpu := self.cpu, str):
-            if self.padding.padded_dims(self.inputs.shapes):
-                raise Unsuitable(f"The CPU cannot run the model, so `pad` cannot be checked: {cpu}. Leave it out.")
             return Verified(f"the CPU cannot run the model: {cpu}")
-        compared: list[Feed] = []
+        compared = 0
+        scalars: tuple[str, ...] = ()
         unproven: set[frozenset[str]] = set()
-        scalars: list[str] = []
+        enough = bool(self.inputs.feed) + (self.generated_feeds_needed if is_final() else 1)
         for number, feed in enumerate(self.feeds):
             if (expected := self.expected(number)) is None:
                 continue
@@ -126,21 +128,19 @@ class Verifier:
             report_progress(ON_THE_CPU)
             judgement = cpu.judge(feed, expected, actual)
             if judgement.match.verdict == "different":
-                cure = "" if judgement.exchanged else f" {self.cure_for(feed)}"
+                cure = "" if judgement.exchanged else f" {cure_for(placement(session, self.setup.traits))}"
                 raise CompileFailed(f"The compiled program disagrees with the CPU. {judgement.describe()}{cure}")
             unproven = unproven & judgement.unproven if compared else judgement.unproven
-            scalars = [name for name, array in expected.items() if array.ndim < actual[name].ndim]
-            compared.append(feed)
-            if not unproven and (len(compared) > 1 or self.one_feed_is_enough):
+            scalars = tuple(name for name, array in expected.items() if array.ndim < actual[name].ndim)
+            compared += 1
+            if not unproven and compared >= enough:
                 break
         report_progress(placement(session, self.setup.traits))
-        cut_axes = prove_padding(self.padding, self.inputs.shapes, session, cpu, compared)
-        return Verified(self.describe_doubt(bool(compared), unproven), OutputFixes(cut_axes, scalars))
+        return Verified(self.describe_doubt(bool(compared), unproven), scalars)
 
-    def cure_for(self, feed: Feed) -> str:
-        for name in feed.keys() - {arg.name for arg in self.model.signature.inputs}:
-            return f"The provider may ignore an input that overrides an initializer: export '{name}' as a plain input."
-        return "Use the CPU provider, or try another driver or `optimization`."
+    @property
+    def generated_feeds_needed(self) -> int:
+        return 3 if any(np.dtype(spec.dtype).kind in "iu" for spec in self.model.inputs if spec.dtype) else 2
 
     def describe_doubt(self, compared: bool, unproven: set[frozenset[str]]) -> str | None:
         if not compared:
@@ -150,3 +150,7 @@ class Verifier:
         if unproven:
             return f"no input that was tried tells the outputs {sorted(set().union(*unproven))} from others"
         return None
+
+
+def cure_for(placed: Placement) -> str:
+    return loop_cure(placed.on_provider) or "Use the CPU provider, or try another driver or `optimization`."

@@ -81,9 +81,9 @@ def run_start(plan: Plan, what: str, job: Job, pinned: bool) -> Start | Failure:
         return result
     placed: Placement | None = result.progress
     text = f"{'in run()' if placed else 'while creating the session'}, {result.text}"
-    crashed_on_amd = result.died and not result.exhausted and job.setup.traits.name == "amdgpu"
+    crashed_on_amd = result.died and not result.passing and job.setup.traits.name == "amdgpu"
     if crashed_on_amd and placed and placed.on_cpu:
         text += f". {crash_beside_cpu(placed.on_cpu)}"
     if shutil.disk_usage(job.folder).free < 2**20:  # MIGraphX does not say so
-        return replace(result, text=f"{text} (No space left)", exhausted=True)
+        return replace(result, text=f"{text} (No space left)", passing=True)
     return replace(result, text=text)

@@ -83,7 +83,7 @@ def judge_existing(mode: Mode, trial: Trial, reference: Reference) -> Row:
     if isinstance(warm, Failure):
         if Symptom.WRONG_INPUTS in symptoms(warm.text):
             return replace(undecided, reason=f"{NO_ENTRY}: it takes other inputs. Check --dim, or compile it again.")
-        if warm.exhausted or Symptom.OTHER_GPU in symptoms(warm.text):
+        if warm.passing or Symptom.OTHER_GPU in symptoms(warm.text):
             return replace(undecided, reason=f"could not be checked here: {advise(warm.text)}", loaded=None)
         return replace(row, reason=f"is damaged, or not for this device: {advise(warm.text)} Delete it and recompile.")
     assert warm

@@ -6,7 +6,8 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -183,6 +184,21 @@ def library_of(plugin: Provider) -> Path | None:
     return library if plugin.traits == AMD_WHEELS[plugin.wheel] else backend_beside(library)
 
 
+@contextmanager
+def dll_folder_kept(plugin_folder: Path) -> Iterator[None]:
+    """A process has one DLL folder, and AMD's plugin takes it. A frozen application's later imports need it back."""
+    earlier = ctypes.create_unicode_buffer(32768)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.GetDllDirectoryW(len(earlier), earlier)
+    try:
+        yield
+    finally:
+        if sys.platform == "win32" and earlier.value:
+            ctypes.windll.kernel32.SetDllDirectoryW(earlier)
+            os.add_dll_directory(str(plugin_folder))  # between them, these two serve each way to load a DLL by name
+            os.putenv("PATH", f"{plugin_folder}{os.pathsep}{os.environ.get('PATH', '')}")
+
+
 def register(library: Path, name: str) -> list[Device]:
     """Load the plugin, once in a process. Returns an entry for each adapter that it lists."""
 
@@ -191,7 +207,8 @@ def register(library: Path, name: str) -> list[Device]:
         return bool(source) and Path(source).resolve() == library.resolve()
 
     if not any(map(is_ours, ort.get_ep_devices())):
-        ort.register_execution_provider_library(name, str(library.absolute()))
+        with dll_folder_kept(library.absolute().parent):
+            ort.register_execution_provider_library(name, str(library.absolute()))
     return list(filter(is_ours, ort.get_ep_devices()))
 
 

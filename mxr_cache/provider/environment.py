@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from mxr_cache.files import absolute
@@ -23,6 +24,7 @@ INSTRUCTION_SET = re.compile(
 WINDOWS_FEATURES = {"avx": 39, "avx2": 40, "avx512f": 41}  # their numbers for IsProcessorFeaturePresent()
 VISIBLE_GPUS = "HIP_VISIBLE_DEVICES"
 PRECOMPILE = "ORT_MIGRAPHX_PRECOMPILE_AT_LOAD"
+OVERRIDES: ContextVar[dict[str, str | None]] = ContextVar("overrides")  # what variables_set() has set just now
 PROCESS_LOCKS: dict[int, threading.RLock] = {}
 
 
@@ -36,8 +38,7 @@ def variables(pattern: re.Pattern[str]) -> Options:
 
 
 def program_variables() -> Options:
-    with process_lock():  # another thread may have changed them for a moment
-        found = variables(PROGRAM_VARIABLE)
+    found = variables(PROGRAM_VARIABLE)
     return with_absolute_files({name: value for name, value in found.items() if not CACHE_VARIABLE.match(name)})
 
 
@@ -59,21 +60,27 @@ def child_environment(own: Options | None = None) -> Options:
 
 @contextmanager
 def variables_set(values: Mapping[str, str | None]) -> Iterator[None]:
-    """For the whole process, since AMD's plugin reads them there. None unsets one."""
+    """For native code in the whole process, since AMD's plugin reads them there. None unsets one.
 
-    def apply(changes: Mapping[str, str | None]) -> None:
-        for name, value in changes.items():
-            os.environ[name] = "0" if value is None else value
+    os.environ stays as it is, because another thread may be reading it.
+    """
+
+    def apply(current: Mapping[str, str | None]) -> None:
+        for name in values:
+            value = current.get(name, os.environ.get(name))
+            os.putenv(name, "0" if value is None else value)
             if value is None:  # Windows' C runtime unsets only what it has seen, and not what a DLL has set
-                del os.environ[name]
+                os.unsetenv(name)
 
     with process_lock():
-        original = {name: os.environ.get(name) for name in values}
+        outer = OVERRIDES.get({})
+        token = OVERRIDES.set({**outer, **values})
         try:
             apply(values)
             yield
         finally:
-            apply(original)
+            OVERRIDES.reset(token)
+            apply(outer)
 
 
 def processor_name() -> str:

@@ -1,6 +1,7 @@
 """The GPUs that a plugin lists."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from mxr_cache.provider.setup import MIGRAPHX_EP, Gpu, Provider, Traits
 Lister = Callable[[Provider], list[Provider]]  # list_gpus(), here or in a child
 DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 MOST_GPUS = 16
+KERNEL_GPUS = Path("/sys/class/kfd/kfd/topology/nodes")  # where Linux describes the GPUs that ROCm can use
 # PCI device numbers of Radeons from before RDNA 3, which MIGraphX cannot use on Windows.
 OLD_CARDS = (range(0x6600, 0x6A00), range(0x7300, 0x7440))
 OLD_INTEGRATED = {0x13C0, 0x1506, 0x15D8, 0x15DD, 0x15E7, 0x1636, 0x1638, 0x163F, 0x164C, 0x164D, 0x164E, 0x1681}
@@ -147,6 +149,24 @@ def driver_version(name: str) -> str | None:
     return next(
         (str(found.get("DriverVersion")) for found in display_adapters() if found.get("DriverDesc") == name), None
     )
+
+
+def all_drivers() -> list[str]:
+    """On Linux the driver is part of the kernel, and has a version of its own only if AMD's installer built it."""
+    if sys.platform == "win32":
+        return sorted({str(adapter.get("DriverVersion")) for adapter in display_adapters()})
+    with suppress(OSError):
+        return [Path("/sys/module/amdgpu/version").read_text("ascii").strip()]
+    return [os.uname().release]
+
+
+def architectures() -> list[str]:
+    """Of this Linux machine's AMD GPUs, in the kernel's spelling."""
+    found = []
+    for file in sorted(KERNEL_GPUS.glob("*/properties")):
+        with suppress(OSError):  # a container may not read those of the GPUs that it was not given
+            found += re.findall(r"gfx_target_version ([1-9]\d*)", file.read_text("ascii"))
+    return found
 
 
 def display_device_ids() -> set[str]:

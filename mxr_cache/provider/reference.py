@@ -27,6 +27,7 @@ from mxr_cache.compare import (
     worst,
 )
 from mxr_cache.model import Model, ModelFile, parse_model
+from mxr_cache.parts import MARGIN, lost_part
 from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.sessions import open_in
 from mxr_cache.provider.setup import DATA_FOLDER, Setup
@@ -37,7 +38,6 @@ LOSSY_SWITCHES = ("int8_enable", "fp8_enable", "bf16_enable")
 ROUNDING_ERROR = {False: 2**-23, True: 2**-11}
 NEAR_TIE = {False: 1e-4, True: 5e-3}  # for outputs that jump: enough to tip whatever an honest GPU may tip
 QUANTIZED_TIE = 1e-2
-MARGIN = 4  # the GPU may be this many times as far from the CPU as the CPU gets from itself
 QUANTIZED_DISTANCE = 0.25  # relative; int8 MiniLM on the CPU is up to 0.15 from itself with optimizations off
 NORM_CHANGE = 0.2  # rounding scatters values, but does not scale them
 HALF_FLOOR = 1e-6  # fp16 has next to no digits below this
@@ -58,7 +58,7 @@ class CpuReference:
 
     def __init__(self, model: Model, file: ModelFile, setup: Setup, dims: Mapping[str, int]) -> None:
         self.model, self.file, self.setup, self.dims = model, file, setup, dims
-        self.quiet = replace(setup.on_cpu(), optimization="disable", settings={"log_severity_level": 4})
+        self.quiet = plain_cpu(setup)
         self.session = open_in(None, None, self.quiet, file, dims)
 
     def run(self, feed: Feed) -> Arrays | None:
@@ -92,7 +92,7 @@ class CpuReference:
     def judge_output(
         self, name: str, expected: Array, actual: Array, half: bool, variants: Callable[[float], list[Arrays]]
     ) -> Match:
-        if (expected.shape, actual.shape) == ((), (1,)):  # MIGraphX has no scalars
+        if (expected.shape, actual.size) == ((), 1):  # MIGraphX has no scalars
             actual = actual.reshape(())
         same_form = (expected.shape, expected.dtype) == (actual.shape, actual.dtype)
         is_float = expected.dtype.kind in "fc"
@@ -104,21 +104,24 @@ class CpuReference:
         match = compare_arrays(name, expected, actual, Tolerance(half=half, noise=DEVICE_NOISE))
         quantized = is_among(name, self.model.quantized_outputs) or bool(self.setup.switched_on(*LOSSY_SWITCHES))
         jumps = is_among(name, self.model.jumping_outputs) or not is_float
-        labels = holds_labels(expected, jumps, quantized)
-        if match.verdict in ("identical", "inconclusive") or (match.verdict == "close" and not labels):
+        labels, tie = holds_labels(expected, jumps, quantized), QUANTIZED_TIE if quantized else NEAR_TIE[half]
+        if match.verdict in ("identical", "inconclusive"):
             return match
-        may_be_chance = same_form or (self.model.data_shaped and expected.dtype == actual.dtype)
-        if is_among(name, self.model.random_outputs) and may_be_chance:
+        if is_among(name, self.model.random_outputs) and (same_form or self.model.may_be_unfit):
             return match._replace(verdict="inconclusive", why=f"a random operator feeds '{name}'")
-        if same_form and not labels and rounding_explains(actual, [expected], half, quantized):
-            return match._replace(verdict="close")  # with no need to open the model nine more times
-        nudge = QUANTIZED_TIE if quantized else NEAR_TIE[half] if jumps else ROUNDING_ERROR[half]
-        moved = [outputs[name] for outputs in variants(nudge) if name in outputs]
+        if same_form and not labels:
+            if where := lost_part(expected, actual, half, lambda: values_of(name, variants(tie), expected)):
+                return match._replace(verdict="different", why=f"{match.why}, and wrong {where}")
+            if match.verdict == "close" or rounding_explains(actual, [expected], half, quantized):
+                return match._replace(verdict="close")  # with no need to open the model nine more times
+        nudged_runs = variants(tie if quantized or jumps else ROUNDING_ERROR[half])
         if not same_form:
-            if expected.dtype == actual.dtype and any(other.shape != expected.shape for other in moved):
+            if expected.dtype == actual.dtype and any(
+                run.get(name, expected).shape != expected.shape for run in nudged_runs
+            ):
                 return match._replace(verdict="inconclusive", why=f"rounding decides the size of '{name}'")
             return match
-        moved = [expected, *(other for other in moved if other.shape == expected.shape)]
+        moved = values_of(name, nudged_runs, expected)
         honest = ties_explain(actual, moved) if labels else rounding_explains(actual, moved, half, quantized)
         return match._replace(verdict="close" if honest else "different")
 
@@ -136,14 +139,28 @@ class CpuReference:
         """Integer inputs, such as tokens, cannot be nudged. External data stays as it is."""
         from onnx import numpy_helper
 
-        proto, setup = parse_model(self.file), self.quiet
+        proto = parse_model(self.file)
         for tensor in proto.graph.initializer:
             is_float = tensor.data_type in (tensor.FLOAT, tensor.FLOAT16, tensor.DOUBLE)
             if is_float and tensor.data_location != tensor.EXTERNAL and np.prod(tensor.dims) >= SMALLEST_WEIGHT:
                 tensor.CopyFrom(numpy_helper.from_array(nudged(numpy_helper.to_array(tensor), size, rng), tensor.name))
-        if self.model.data and isinstance(self.file, Path):
-            setup = replace(setup, options={DATA_FOLDER: str(self.file.parent)} | setup.options)
-        return open_in(None, None, setup, proto.SerializeToString(), self.dims)
+        return open_changed(proto, self.model, self.file, self.quiet, self.dims)
+
+
+def plain_cpu(setup: Setup) -> Setup:
+    return replace(setup.on_cpu(), optimization="disable", settings={"log_severity_level": 4})
+
+
+def open_changed(proto: Any, model: Model, file: ModelFile, setup: Setup, dims: Mapping[str, int]) -> Session:
+    """`proto` was read from the file, beside which its external data still lies."""
+    if model.data and isinstance(file, Path):
+        setup = replace(setup, options={DATA_FOLDER: str(file.parent)} | setup.options)
+    return open_in(None, None, setup, proto.SerializeToString(), dims)
+
+
+def values_of(name: str, runs: list[Arrays], expected: Array) -> list[Array]:
+    """The CPU's plain output, and then what it became in these runs."""
+    return [expected, *(run[name] for run in runs if name in run and run[name].shape == expected.shape)]
 
 
 def run_if_possible(open_session: Callable[[], Session], feed: Feed) -> Arrays | None:

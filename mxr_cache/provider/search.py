@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnxruntime as ort
 
 from mxr_cache.advice import advise, change_runtime, store_python, try_directml, update_runtime
-from mxr_cache.errors import UserError
+from mxr_cache.errors import Passing, UserError
 from mxr_cache.provider.discovery import find_plugins, libraries_of
 from mxr_cache.provider.environment import processor
 from mxr_cache.provider.gpus import Lister, default_device, list_all_gpus
@@ -23,6 +23,7 @@ class Search:
         self.failures: list[str] = []
         self.listings: dict[object, list[Provider]] = {}  # each library's GPUs
         self.unusable: dict[int, str] = {}  # why, by adapter
+        self.may_pass = False  # some failure need not happen again
 
     def choose(self, lister: Lister, prove: Callable[[Provider], None]) -> Provider:
         """In order: the given library, Windows ML's package, AMD's wheel, the built-in provider, the CPU."""
@@ -30,11 +31,12 @@ class Search:
             for gpu in self.candidates(plugin, lister):
                 try:
                     prove(replace(gpu, doubtful=gpu.doubtful or bool(self.failures)))
+                    gpu = replace(gpu, is_stopgap=self.may_pass and gpu.substitute_for is not None)
                     return replace(gpu, passed_over=tuple(self.failures), gpus=self.all_listed_gpus(gpu))
                 except UserError as error:
-                    self.unusable[gpu.adapter] = why = advise(
-                        error, "Update the GPU driver.", self.wanted.argument_names
-                    )
+                    self.may_pass |= isinstance(error, Passing)
+                    why = advise(error, "Update the GPU driver.", self.wanted.argument_names)
+                    self.unusable[gpu.adapter] = why
                     self.failures.append(f"{gpu.library}, adapter {gpu.adapter} ({gpu.gpu and gpu.gpu.name}): {why}")
         listed = [gpu for listing in self.listings.values() for gpu in listing]
         if listed and all(gpu.too_old for gpu in listed):  # Windows ML installs the package for some of these too
@@ -45,7 +47,9 @@ class Search:
             given = f"The plugin that {self.wanted.argument_names.ep_library} names"
             what = given if self.wanted.library else "AMD's plugin is installed but"
             why = " ".join(dict.fromkeys(self.failures + store))
-            raise UserError(f"{what} cannot be used. {why} (onnxruntime {ort.__version__})")
+            raise (Passing if self.may_pass else UserError)(
+                f"{what} cannot be used. {why} (onnxruntime {ort.__version__})"
+            )
         absences = "; ".join(dict.fromkeys(self.absences + [cure.rstrip(".") for cure in store]))
         return find_built_in(self.wanted, f"no AMD plugin found: {absences}" if absences else None)
 
@@ -85,6 +89,7 @@ class Search:
         try:
             gpus = self.gpus_of(library, lister)
         except UserError as error:
+            self.may_pass |= isinstance(error, Passing)
             otherwise = f"{update_runtime()}. If that does not help, update the GPU driver."
             self.failures.append(f"{name}: {advise(error, otherwise, argument_names)}")
             return []

@@ -16,6 +16,7 @@ from mxr_cache.compare import Array, Arrays
 from mxr_cache.errors import UserError
 from mxr_cache.files import short_path
 from mxr_cache.forks import kept_in_forks
+from mxr_cache.limits import NodeId
 from mxr_cache.model import ModelFile
 from mxr_cache.provider.discovery import load_plugin
 from mxr_cache.provider.environment import PROGRAM_VARIABLE, Options, variables, variables_set
@@ -116,9 +117,18 @@ def provider_path(folder: Path, traits: Traits) -> str:
 
 
 class Placement(NamedTuple):
-    on_provider: tuple[str, ...]  # the operator of each node
-    on_cpu: tuple[str, ...]
+    provider_nodes: tuple[NodeId, ...]
+    cpu_nodes: tuple[NodeId, ...]
     partitions: int
+
+    @property
+    def on_provider(self) -> list[str]:
+        """The operator of each node."""
+        return [operator for _, operator in self.provider_nodes]
+
+    @property
+    def on_cpu(self) -> list[str]:
+        return [operator for _, operator in self.cpu_nodes]
 
     @property
     def all_on_cpu(self) -> bool:
@@ -135,11 +145,11 @@ def placement(session: Session, traits: Traits) -> Placement:
     """Where the nodes went. get_providers() is no help: it lists a provider that took none."""
     taken, left, partitions = [], [], 0
     for part in session.get_provider_graph_assignment_info():
-        operators = [node.op_type for node in part.get_nodes()]
+        nodes = [(node.name, node.op_type) for node in part.get_nodes()]
         if part.ep_name == CPU.ep_name and traits != CPU:
-            left += operators
+            left += nodes
         else:
-            taken += operators
+            taken += nodes
             partitions += 1
     return Placement(tuple(taken), tuple(left), partitions)
 

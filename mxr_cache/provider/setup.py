@@ -136,6 +136,7 @@ class Provider:
     is_card: bool = False  # and not an integrated GPU
     default_device: int | None = None  # the GPU that comes first on this machine, where that is known
     substitute_for: int | None = None  # the device that was tried first, and failed
+    is_stopgap: bool = False  # it is a substitute, and that device's failure may pass
     passed_over: tuple[str, ...] = ()
     fallback_reason: str | None = None
     gpus: tuple[Gpu, ...] = ()  # all that were seen on the way to this one

@@ -58,7 +58,9 @@ class Gate:
 
 
 @pytest.fixture
-def gate(monkeypatch, tmp_path):
+def gate(request, monkeypatch, tmp_path):
+    if "amd" in request.fixturenames:
+        request.getfixturevalue("amd").require_switches()
     monkeypatch.setenv("STANDIN_FAULT", "gate:compile")
     rescue = threading.Timer(180, (tmp_path / "go").touch)  # so that a test fails where it would hang
     rescue.start()

@@ -5,11 +5,13 @@ import inspect
 import json
 import logging
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 from support import harness, models
 from support.models import FLOAT, node, tensor
@@ -34,6 +36,8 @@ def start_process(backend, function, *arguments, **keywords):
 
 def run_process(backend, function, *arguments, **keywords):
     result = harness.finish(start_process(backend, function, *arguments, **keywords))
+    if skipped := re.search("^Skipped: (.*)", result.err, re.MULTILINE):
+        pytest.skip(skipped[1])
     assert result.code == 0, result.err
     return result
 

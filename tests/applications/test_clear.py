@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from applications.helpers import answerer, command, error_of, listed, programs
@@ -26,6 +27,16 @@ def test_all_removes_every_entry_and_says_how_much_it_freed(standin, waiting, mo
     size = harness.size_of(cache)
     assert clear("--all", "--json").json == {"freed_bytes": size} and harness.size_of(cache) == 0
     assert not harness.entries(cache) and clear("--all") == harness.Result(0, f"Freed 0.0 kB in {cache}\n", "")
+
+
+def test_a_copy_of_the_model_that_has_lost_its_manifest_goes_too_but_no_file_of_the_users(
+    standin, waiting, cache, clear
+):
+    waiting(standin, models.dense(Path("model.onnx"), batch="N", external=True))
+    (copy,) = harness.entries(cache)
+    (copy / "manifest.json").unlink()
+    (copy / "model" / "notes.txt").write_text("mine")
+    assert clear("--all").code == 0 and list(harness.contents(cache)) == [copy / "model" / "notes.txt"]
 
 
 def test_model_removes_every_version_shape_and_setup_of_that_model(standin, waiting, model, open_model, cache, clear):

@@ -3,6 +3,7 @@
 import queue
 
 import numpy as np
+import onnx.parser
 import onnxruntime as ort
 import pytest
 from applications.helpers import (
@@ -21,6 +22,7 @@ from support import harness, models
 from support.models import FLOAT, node, tensor
 
 from mxr_cache import UserError
+from mxr_cache.cache.proof import Prover
 
 PAD = {"sequence_length": [16, 4, 8]}
 
@@ -151,6 +153,34 @@ def quantized_edge(path):
     return models.save(path, nodes, *([tensor(name, FLOAT, [1, 1, "N"])] for name in "xy"), stored)
 
 
+def from_text(signature, nodes):
+    def make(path):
+        onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {signature} {{ {nodes} }}'), path)
+        return path
+
+    return make
+
+
+ATTENTION = "s = Gemm<transB=1>(x, x) {} a = Softmax(m) y = MatMul(a, x)"
+MASK_MEANS_IGNORE = from_text(
+    "(float[N, 4] x, bool[1, N] mask) => (float[N, 4] y) <float one = {1}, float zero = {0}>",
+    "low = Log(zero) " + ATTENTION.format("m = Where(mask, low, s)"),
+)
+LAST_TOKEN = from_text(
+    "(float[N, 4] x, int64[N] mask) => (float[4] y) <int64 end = {-1}>",
+    "last = Gather(mask, end) left = Cast<to=9>(last) count = ReduceSum<keepdims=0>(mask) counted = Add(count, end) "
+    "place = Where(left, end, counted) y = Gather(x, place)",
+)
+MINUS_THE_MAXIMUM = from_text("(float[N, 4] x) => (float[N, 4] y)", "m = ReduceMax(x) y = Sub(x, m)")
+A_SLIGHT_MEAN = from_text(
+    "(float[N, 4] x) => (float[N, 4] y) <float k = {0.001}>", "m = ReduceMean(x) s = Mul(m, k) y = Add(x, s)"
+)
+A_STEADY_CLASS = from_text(
+    "(float[N, 4] x) => (int64[1] y) <float[4] bias = {1000, 0, 0, 0}>",
+    "m = ReduceMean<axes=[0], keepdims=0>(x) s = Add(m, bias) y = ArgMax(s)",
+)
+
+
 @pytest.mark.parametrize(
     ("make", "pad", "feed"),
     [
@@ -161,6 +191,12 @@ def quantized_edge(path):
         pytest.param(summary("ReduceMax", axes=[0]), {"N": [16, 64]}, {"x": -rows(20)["x"]}, id="a long maximum"),
         pytest.param(class_of_the_mean, {"N": [16, 64]}, rows(20), id="a class"),
         pytest.param(quantized_edge, {"N": [16, 64]}, {"x": np.ones((1, 1, 20), np.float32)}, id="a quantized edge"),
+        pytest.param(MASK_MEANS_IGNORE, {"N": [8]}, rows(5) | {"mask": np.zeros((1, 5), bool)}, id="an inverted mask"),
+        pytest.param(LAST_TOKEN, {"N": [64]}, rows(40) | {"mask": np.int64([0] * 9 + [1] * 31)}, id="left padding"),
+        pytest.param(LAST_TOKEN, {"N": [64]}, rows(40) | {"mask": np.ones(40, np.int64)}, id="left padding to come"),
+        pytest.param(MINUS_THE_MAXIMUM, {"N": [8]}, rows(5), id="a quiet clip to come"),
+        pytest.param(A_SLIGHT_MEAN, {"N": [8]}, rows(5), id="a thousandth"),
+        pytest.param(A_STEADY_CLASS, {"N": [8]}, rows(5), id="a class that rarely tips"),
         pytest.param(summary("Softmax", axis=0), {"N": [8]}, rows(5), id="softmax"),
         pytest.param(lambda path: image_filter(path, layers=2), {"width": [64]}, image(4, 50), id="only the edge"),
     ],
@@ -172,10 +208,28 @@ def test_padding_that_changes_the_answers_is_refused(amd, waiting, tmp_path, cac
     assert not programs(cache)
 
 
+@pytest.mark.parametrize("nodes", ["t = Sub(x, x) y = Relu(t)", "t = Sub(x, x) y = Div(t, t)"], ids=["zeros", "NaN"])
+def test_outputs_that_do_not_move_prove_nothing(amd, waiting, tmp_path, nodes):
+    model = from_text("(float[N, 4] x) => (float[N, 4] y)", nodes)(tmp_path / "model.onnx")
+    with pytest.raises(UserError, match="cannot be checked, since the CPU gave no numbers for 'y' that move"):
+        waiting(amd, model, pad={"N": [8]}).run(None, rows(5))
+
+
+def test_the_outputs_are_cut_back_also_where_the_provider_takes_no_node(standin, waiting, open_model):
+    session = waiting(standin.with_env(STANDIN_UNSUPPORTED="MatMul,Relu"), open_model, pad={"N": [8]})
+    assert session.run(None, {"x": np.ones((3, 32), np.float32)})[0].tolist() == models.expected(0, 3)
+
+
+def test_one_proof_serves_every_size_and_every_start(amd, waiting, text_model, monkeypatch):
+    waiting(amd, text_model, pad=PAD).run(None, sentence(3))
+    monkeypatch.delattr(Prover, "prove")
+    assert_as_on_the_cpu(waiting(amd, text_model, pad={"sequence_length": [5, 9]}), text_model, map(sentence, (4, 7)))
+
+
 def test_padding_is_refused_where_chance_hides_what_it_does(amd, waiting, tmp_path):
     nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["y"])]
     session = waiting(amd, along_n(tmp_path / "model.onnx", nodes, {"y": ["N", 4]}), pad={"N": [8]})
-    with pytest.raises(UserError, match="A random operator feeds the outputs, so padding 'N' cannot be checked"):
+    with pytest.raises(UserError, match="Padding 'N' cannot be checked, since a random operator feeds"):
         session.run(None, rows(5))
 
 

@@ -1,5 +1,6 @@
 """wait=False: what fails leaves the CPU answering, and is not tried again for a week."""
 
+import re
 import time
 
 import numpy as np
@@ -95,6 +96,7 @@ def test_a_time_out_is_not_remembered(amd, at_once, model, log, monkeypatch):
 
 
 def test_a_gpu_that_fails_in_a_run_gives_way_to_the_cpu(amd, at_once, waiting, model, log, monkeypatch):
+    amd.require_switches()
     waiting(amd, model)
     session = at_once(amd, model)
     assert answerer(session) == "gpu"
@@ -122,16 +124,33 @@ def test_an_option_that_turns_the_cache_off_compiles_nothing(standin, at_once, m
     assert "disable_caching" in log.warnings[0] and standin.events("compile") == 0
 
 
-@pytest.mark.parametrize("stored", [False, True])
-def test_shapes_that_the_data_decides_stay_on_the_cpu(standin, at_once, waiting, tmp_path, log, stored):
-    model, split = models.compressed(tmp_path / "model.onnx"), standin.with_env(STANDIN_UNSUPPORTED="Compress")
-    feeds = [{"x": np.ones((8, 32), np.float32), "mask": np.arange(8) < kept} for kept in (3, 3, 5)]
-    if stored:
-        waiting(split, model).run(None, feeds[0])
-        log.records.clear()
-    session = at_once(split, model)
-    for feed in feeds:
-        assert session.run(None, feed)[0].tolist() == models.expected(0, feed["mask"].sum())
+def test_sizes_that_values_decide_stay_on_the_cpu(amd, at_once, tmp_path, log):
+    session = at_once(amd.with_env(STANDIN_UNSUPPORTED="Compress"), models.compressed(tmp_path / "model.onnx"))
+    for kept in (3, 3, 5):
+        feed = {"x": np.ones((8, 32), np.float32), "mask": np.arange(8) < kept}
+        assert session.run(None, feed)[0].tolist() == models.expected(0, kept)
         assert session.wait() and last_answerer(session) == "cpu"
     (warning,) = log.warnings
-    assert "values decide the shapes" in warning and standin.events("compile") == stored
+    assert "decide the size of what Compress gives" in warning
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("terminate", "Try again"), ("gpu_full", "out of memory.*Memory ran out")]
+)
+def test_a_passing_fault_is_named_and_not_remembered(amd, at_once, model, log, monkeypatch, fault, words):
+    assert settled(at_once(amd.with_env(STANDIN_FAULT=f"{fault}:compile"), model)) == "cpu"
+    assert re.search(words, log.warnings[0]) and "driver" not in log.warnings[0]
+    monkeypatch.delenv("STANDIN_FAULT")
+    assert settled(at_once(amd, model)) == "gpu"
+
+
+def answerers_at_a_start(session, batch):
+    return [session.wait() and answerer(session, batch) for _ in range(3)][-1]
+
+
+@pytest.mark.parametrize(("failing", "other"), [([64], "gpu"), ([64, 32], "cpu")])
+def test_a_failure_holds_for_its_shapes_and_two_for_the_model(amd, at_once, open_model, monkeypatch, failing, other):
+    for batch in failing:
+        assert answerers_at_a_start(at_once(amd.with_env(STANDIN_FAULT="raise:compile"), open_model), batch) == "cpu"
+    monkeypatch.delenv("STANDIN_FAULT")
+    assert [answerers_at_a_start(at_once(amd, open_model), batch) for batch in (64, 1)] == ["cpu", other]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from applications.helpers import answerer, command, encoder, error_of, listed, ones, programs, sentence
-from support import harness, models
+from support import harness
 
 from mxr_cache import cached_session
 
@@ -96,13 +96,3 @@ def test_a_crash_is_one_message_and_loses_nothing(amd, warm, open_model, cache):
 
 def test_a_time_out_names_the_flag(standin, warm, model):
     assert "--timeout" in error_of(warm(standin, model, "--timeout", "0.001", children=True))
-
-
-def test_a_model_whose_data_decides_shapes_is_warmed_for_the_given_values(standin, warm, waiting, tmp_path):
-    model, split = models.compressed(tmp_path / "model.onnx"), standin.with_env(STANDIN_UNSUPPORTED="Compress")
-    feed = ones(8) | {"mask": np.arange(8) < 3}
-    np.savez("real.npz", **feed)
-    assert warm(split, model, "--inputs", "real.npz").code == 0
-    compiles = standin.events("compile")
-    assert waiting(split, model).run(None, feed)[0].tolist() == models.expected(0, 3)
-    assert standin.events("compile") == compiles

@@ -71,7 +71,7 @@ def test_values_that_the_cpu_refuses_too_are_the_callers_mistake(start, amd, tmp
     seen = start(amd, models.save(tmp_path / "m.onnx", nodes, *ends, {"w": models.weights(0)}), batches=[])
     with pytest.raises(InvalidArgument, match="out of data bounds"):
         seen.run(ids=np.array([99]))
-    assert not seen.said("WARNING") and amd.events("compile") == 1
+    assert not seen.said("WARNING") and seen.run(ids=np.array([9])) and amd.events("compile") == 1
 
 
 def test_a_session_whose_first_run_failed_is_opened_anew(start, standin, open_model, monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import pytest
+from applications.helpers import encoder
 from caller import agrees_with_cpu, program_entries, write_model
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from support import models
@@ -12,7 +13,6 @@ from support.harness import contents, posix, programs
 from support.models import expected
 
 from mxr_cache import NotCached, UserError
-from mxr_cache.model import read_model
 
 DISAGREES = "disagrees with the CPU"
 EXCHANGED = "come back under each other's names"
@@ -48,13 +48,11 @@ def test_a_warm_up_on_zeros_hides_no_wrong_program(start, standin, open_model):
         seen.run(x=np.zeros((2, 32), np.float32))
 
 
-@pytest.mark.parametrize("first", [np.zeros(4, "f"), np.float32([-1, -2, -3, -4])], ids=["a warm-up", "nothing found"])
-def test_a_first_run_with_an_empty_answer_hides_no_wrong_program(start, standin, tmp_path, first):
-    nodes = "scores = Relu(x) found = NonZero(scores) y = Gather(scores, found)"
-    model = write_model(tmp_path / "model.onnx", "(float[4] x) => (float[1, M] y)", nodes)
-    seen = start(standin.with_env(STANDIN_FAULT="wrong:load", STANDIN_UNSUPPORTED="NonZero,Gather"), model, batches=[])
+def test_a_gpu_that_ignores_the_mask_is_found_with_pinned_shapes_too(start, standin):
+    model, dims = encoder(Path("m.onnx")), {"batch_size": 1, "sequence_length": 8}
+    assert start(standin, model, "healthy", batches=[], dims=dims).outcomes == ["miss"]
     with pytest.raises(UserError, match=DISAGREES):
-        seen.run(x=first)
+        start(standin.with_env(STANDIN_FAULT="ignore_mask:load"), model, batches=[], dims=dims)
 
 
 def test_an_input_that_overrides_an_initializer_is_never_ignored(start, amd, tmp_path, batch):
@@ -139,9 +137,10 @@ def test_an_exchange_that_plain_inputs_hide_is_found(start, standin, nodes):
 def test_a_random_output_excuses_no_other(start, standin):
     nodes = "r = RandomUniformLike(x) a = Add(x, r) b = Tanh(x)"
     model = write_model(Path("m.onnx"), "(float[2, 8] x) => (float[2, 8] a, float[2, 8] b)", nodes)
-    assert start(standin, model, "healthy").outcomes == ["miss"]
+    split = standin.with_env(STANDIN_UNSUPPORTED="RandomUniformLike")
+    assert start(split, model, "healthy").said("Not fully checked: a random operator feeds the outputs ['a']")
     with pytest.raises(UserError, match="disagrees with the CPU"):
-        start(standin.with_env(STANDIN_FAULT="exchange:run"), model)
+        start(split.with_env(STANDIN_FAULT="exchange:run"), model)
 
 
 def test_a_shape_at_which_two_outputs_are_alike_proves_nothing_for_another(start, standin):
@@ -166,12 +165,6 @@ def test_random_graphs_with_several_outputs_are_right_or_refused(start, amd, cac
         assert "'n" in str(error) and not programs(cache) and (plugin != amd or not is_standin)
 
 
-def test_a_model_with_a_random_operator_is_stored_and_the_log_says_why_it_is_unchecked(start, amd):
-    model = write_model(Path("m.onnx"), "(float[4, 8] x) => (float[4, 8] y)", "r = RandomNormalLike(x) y = Add(x, r)")
-    assert start(amd, model).said("WARNING Not fully checked: a random operator feeds the outputs ['y']")
-    assert start(amd, model).outcomes == ["hit"]
-
-
 @pytest.mark.parametrize("fault", ["error", "crash"])
 def test_a_model_that_the_cpu_cannot_run_is_stored_with_a_warning(start, standin, model, fault):
     no_cpu = standin.with_env(STANDIN_FAULT=f"{fault}:cpu session")
@@ -180,20 +173,13 @@ def test_a_model_that_the_cpu_cannot_run_is_stored_with_a_warning(start, standin
 
 
 def test_a_model_that_generated_inputs_do_not_suit_is_compared_on_the_callers(start, standin, cache):
-    nodes = "t = Reshape(x, sizes) y = Relu(t)"
-    model = write_model(Path("m.onnx"), "(float[2, 3] x, int64[2] sizes) => (float[?, ?] y)", nodes)
-    feed = {"x": np.ones((2, 3), np.float32), "sizes": np.array([3, 2])}
+    nodes = "t = Gather(x, row) y = Relu(t)"
+    model = write_model(Path("m.onnx"), "(float[1, 2] x, int64[3] row) => (float[3, 2] y)", nodes)
+    feed = {"x": np.ones((1, 2), np.float32), "row": np.zeros(3, np.int64)}
     with pytest.raises(UserError, match=DISAGREES):
         start(standin.with_env(STANDIN_FAULT="wrong:compile"), model, batches=[]).run(**feed)
     seen = start(standin, model, batches=[])
     assert seen.run(**feed) == [[1, 1]] * 3 and not seen.said("WARNING") and len(programs(cache)) == 1
-
-
-@pytest.mark.parametrize(("source", "verdict"), [("sizes", True), ("measured", False)])
-def test_only_a_shape_that_comes_from_values_depends_on_the_data(source, verdict):
-    nodes = f"measured = Shape(x) y = Reshape(x, {source})"
-    model = write_model(Path("m.onnx"), "(float[N, 2] x, int64[2] sizes) => (float[?, ?] y)", nodes)
-    assert read_model(model).data_shaped == verdict
 
 
 @pytest.mark.parametrize("batch", [pytest.param(1, marks=pytest.mark.windows), "N"])

@@ -1,8 +1,10 @@
 """A damaged entry is a miss, and never a wrong answer."""
 
+import errno
 import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,13 +76,35 @@ def test_a_program_that_the_manifest_does_not_list_is_never_loaded(start, amd, o
     assert start(amd, open_model, batches=[1, 2]).y == [expected(0), expected(0, 2)]
 
 
-@pytest.mark.parametrize("manifest", ['{"format": 99}', "[", "[]", "null", "", "[" * 10**5], ids=lambda text: text[:14])
+@pytest.mark.parametrize("manifest", ['{"format": 0}', "[", "[]", "null", "", "[" * 10**5], ids=lambda text: text[:14])
 def test_an_entry_with_an_unreadable_manifest_is_replaced(start, amd, model, cache, manifest):
     start(amd, model)
     flip_a_weight(*programs(cache), models.weights(0))
     (entries(cache)[0] / "manifest.json").write_text(manifest)
     seen = start(amd, model)
     assert (seen.y, seen.outcomes, len(entries(cache))) == ([expected(0)], ["miss"], 1)
+
+
+def test_an_error_in_reading_a_manifest_is_a_miss_that_costs_nothing(start, amd, model, monkeypatch):
+    def read_bytes(path, real=Path.read_bytes):
+        if path.name == "manifest.json":
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path)
+
+    start(amd, model)
+    with monkeypatch.context() as failing, pytest.raises(NotCached):
+        failing.setattr(Path, "read_bytes", read_bytes)
+        start(amd, model, only_if_cached=True)
+    assert start(amd, model).outcomes == ["hit"]
+
+
+def test_a_later_releases_entry_stays_through_a_miss_and_an_eviction(start, amd, model, cache):
+    start(amd, model)
+    (entry,) = entries(cache)
+    (entry / "manifest.json").write_text('{"format": 99}')
+    theirs = contents(entry)
+    assert [start(amd, model, max_bytes=1).outcomes for _ in range(2)] == [["miss"], ["hit"]]
+    assert contents(entry) == theirs
 
 
 @pytest.mark.parametrize("restored", ["*.mxr", "*"], ids=["programs", "programs and manifest"])

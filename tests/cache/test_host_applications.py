@@ -1,6 +1,7 @@
 """Applications that are frozen, register the plugin themselves, wrap onnxruntime or end their main thread early."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,12 @@ def test_a_thread_that_outlives_the_main_one_is_cached_too(cache, tmp_path):
 def test_a_thread_that_outlives_the_main_one_can_compile_for_the_gpu(amd, open_model, cache):
     assert app(amd, open_model, cache, scenario="after_main_thread")["y"] == [expected(0)]
     assert len(program_entries(cache)) == 1
+
+
+@posix
+def test_a_daemon_that_has_closed_its_standard_input_can_compile(amd, model, cache):
+    seen = app(amd, model, cache, {"preexec_fn": lambda: os.close(0)})
+    assert seen["y"] == [expected(0)] and not said(seen, "WARNING")
 
 
 def test_importing_has_no_side_effect():

@@ -1,6 +1,7 @@
 """What the key covers, and what it leaves out."""
 
 import os
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from support.harness import CPU, posix
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
-from mxr_cache.cache import entry
+from mxr_cache.cache import key
 from mxr_cache.files import digest
-from mxr_cache.provider import environment
+from mxr_cache.provider import environment, gpus
 
 TABLE = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME"
 
@@ -118,18 +119,35 @@ def test_a_calibration_table_counts_and_reaches_the_provider_by_its_whole_path(
 ):
     table, given = tmp_path / "tables" / "table", []
     table.parent.mkdir()
-    meddle(before=lambda: given.append(os.environ[TABLE]), number=1)
+    meddle(before=lambda: given.append(sys.modules["standin_machine"].getenv(TABLE)), number=1)
     for content, outcome in (("1", "miss"), ("1", "hit"), ("2", "miss")):
         table.write_text(content)
         assert start(standin.with_env(**variables), model).outcomes == [outcome]
     assert (given, os.environ[TABLE]) == ([str(table)], variables[TABLE])
 
 
-@pytest.mark.parametrize(("owner", "name", "value"), [(entry, "FORMAT", 99), (ort, "__version__", "9.0.0")])
-def test_the_versions_of_the_format_and_of_onnxruntime_count(start, model, monkeypatch, owner, name, value):
+def test_the_version_of_onnxruntime_counts(start, model, monkeypatch):
     start(CPU, model)
-    monkeypatch.setattr(owner, name, value)
+    monkeypatch.setattr(ort, "__version__", "9.0.0")
     assert start(CPU, model).outcomes == ["miss"]
+
+
+@pytest.mark.parametrize("provider", ["standin", "built_in"])
+def test_the_compiler_in_its_own_folder_counts_even_at_the_same_size(start, model, request, monkeypatch, provider):
+    (compiler := Path("rocm/lib/migraphx/lib/libmigraphx_gpu.so.2014000")).parent.mkdir(parents=True)
+    monkeypatch.setattr(key, "loaded_migraphx", lambda: [Path("rocm/lib").absolute()])
+    for build, outcome in (("1", "miss"), ("1", "hit"), ("2", "miss")):
+        compiler.write_text(build)
+        assert start(request.getfixturevalue(provider), model).outcomes == [outcome]
+
+
+def test_two_architectures_can_share_a_cache_on_the_built_in_provider(start, built_in, model, monkeypatch):
+    (properties := Path("nodes/1/properties")).parent.mkdir(parents=True)
+    monkeypatch.setattr(gpus, "KERNEL_GPUS", Path("nodes").absolute())
+    for outcome in ("miss", "hit"):
+        for arch, version in (("gfx1100", 110000), ("gfx1201", 120001)):
+            properties.write_text(f"simd_count 192\ngfx_target_version {version}\n")
+            assert start(built_in.with_env(STANDIN_ARCH=arch), model).outcomes == [outcome]
 
 
 def test_a_cache_from_a_pc_with_another_processor_says_so(start, tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """What a release really stored opens with no compile, unless it is wrong."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from caller import program_entries
+from caller import program_entries, write_model
 from support import models
 from support.harness import CPU, RELEASES, app, contents, entries, flip_a_weight, posix, programs, released, scramble
 from support.models import expected
@@ -47,7 +48,7 @@ def old(commit, tmp_path, tmp_path_factory):
         key = commit, backend.name, "PYTHONPATH" in backend.env
         WRITTEN[key] = WRITTEN.get(key) or write(backend)
         shutil.copytree(WRITTEN[key] / name, tmp_path, dirs_exist_ok=True)
-        assert len(entries(tmp_path / "cache")) == 1
+        assert entries(tmp_path / "cache")
         if backend.name == "amd" and (WRITTEN[key] / "events.log").exists():  # so its compiles can be counted
             Path(backend.env["STANDIN_LOG"]).touch()
         return tmp_path / "model.onnx"
@@ -144,11 +145,12 @@ def test_damaged_programs_for_open_dimensions_never_answer(start, old, amd, cach
 @pytest.mark.parametrize("fault", ["wrong:load", "wrong:run"])
 def test_an_intact_old_program_that_answers_wrongly_is_refused(start, old, standin, cache, name, fault):
     model, faulty = old(standin, name), standin.with_env(STANDIN_FAULT=fault)
+    stored = set(entries(cache))
     with pytest.raises(NotCached, match="disagrees with the CPU"):
         start(faulty, model, only_if_cached=True)
     with pytest.raises(UserError, match="disagrees with the CPU"):
         start(faulty, model)
-    assert not program_entries(cache)
+    assert entries(cache) and set(program_entries(cache)) <= stored
 
 
 def test_an_old_program_that_an_updated_migraphx_refuses_is_no_hit_for_only_if_cached(start, old, standin):
@@ -174,10 +176,10 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing(start, old, amd, c
 @pytest.mark.parametrize("name", ["fixed", "open, with external data"])
 def test_max_bytes_evicts_old_entries_but_not_the_users_files_in_them(start, old, amd, cache, tmp_path, name):
     old(amd, name)
-    (entry,) = entries(cache)
+    entry = entries(cache)[0]
     (entry / "notes.txt").write_text("mine")
     start(amd, models.dense(tmp_path / "other.onnx", seed=1), max_bytes=1)
-    assert [path.name for path in entry.rglob("*")] == ["notes.txt"]
+    assert [path.name for path in entry.rglob("*")] == ["notes.txt"] and len(entries(cache)) == 2
 
 
 def test_old_entries_of_a_models_earlier_versions_go_in_time(start, commit, model, cache):
@@ -245,3 +247,25 @@ def test_exchanged_outputs_that_the_first_release_stored_unchecked_are_found(sta
     app(released(faulty), model, cache, batches=[2])
     with pytest.raises(UserError, match="each other's names"):
         start(faulty, model, batches=[2])
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_program_that_was_stored_with_the_weaker_proof_of_padding_is_kept_and_proved_again(
+    start, standin, cache, masked
+):
+    """Without a mask, this model's padding changes its answers by a thousandth."""
+    nodes = "t = Relu(x) m = ReduceMean<axes=[0]>(t) s = Mul(m, k) y = Add(t, s)"
+    model = write_model(
+        Path("m.onnx"), f"(float[N, 4] x) => (float[N, 4] y) <float k = {{{0 if masked else 1e-3}}}>", nodes
+    )
+    app(released(standin, "f159c42"), model, cache, pad={"N": [8]}, batches=[3])
+    with nullcontext() if masked else pytest.raises(UserError, match="changes the model's answers"):
+        assert start(standin, model, pad={"N": [8]}, batches=[5], only_if_cached=True).y == [[[1] * 4] * 5]
+    assert start(standin, model, batches=[8]).outcomes == ["hit"] and standin.events("compile") == 1
+
+
+def test_an_old_program_with_frozen_sizes_never_answers(start, standin, cache):
+    model = write_model(Path("m.onnx"), "(float[4] x) => (int64[1, ?] y)", "t = Abs(x) y = NonZero(t)")
+    assert app(released(standin, "f159c42"), model, cache)["y"] == [[[0, 1, 2, 3]]]
+    with pytest.raises(UserError, match="what NonZero gives"):
+        start(standin, model)

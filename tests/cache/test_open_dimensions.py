@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from caller import agrees_with_cpu, program_entries, write_model
+from caller import agrees_with_cpu, write_model
 from support import models
-from support.harness import app, contents, flip_a_weight, programs, size_of
+from support.harness import app, contents, flip_a_weight, programs
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
@@ -133,39 +133,3 @@ def test_the_built_in_provider_never_returns_another_shapes_outputs(start, built
         assert start(built_in, open_model, batches=batches).y == [expected(0, batch) for batch in batches]
     assert built_in.events("compile") == 4
     assert [start(built_in, open_model, dims={"N": 2}).outcomes for _ in range(2)] == [["miss"], ["hit"]]
-
-
-@pytest.fixture
-def masked(start, amd, tmp_path):
-    """Starts a model whose partition has as many rows as a mask keeps."""
-    split, model = amd.with_env(STANDIN_UNSUPPORTED="Compress"), models.compressed(tmp_path / "m.onnx")
-    return lambda **keywords: start(split, model, batches=[], **keywords)
-
-
-def keep_rows(seen, counts):
-    answers = [seen.run(x=np.ones((8, 32), np.float32), mask=np.arange(8) < count) for count in counts]
-    return answers == [expected(0, count) for count in counts]
-
-
-def test_sizes_that_the_data_decides_compile_once_in_a_process_and_change_no_entry(masked, amd, cache):
-    seen = masked()
-    assert keep_rows(seen, [3]) and not seen.said("neither checked nor stored")
-    before, compiles = contents(cache), amd.events("compile")
-    assert keep_rows(seen, [1, 2, 3] * 3) and len(seen.said("neither checked nor stored")) == 2
-    assert contents(cache) == before and amd.events("compile") == compiles + 2
-    assert keep_rows(masked(only_if_cached=True), [3]) and amd.events("compile") == compiles + 2
-
-
-def test_a_program_for_a_size_that_the_data_decides_is_checksummed_too(masked, cache):
-    assert keep_rows(masked(), [3])
-    for program in programs(cache):
-        flip_a_weight(program, models.weights(0))
-    assert keep_rows(masked(), [3, 2]) and len(program_entries(cache)) == 1
-
-
-def test_sizes_that_the_data_decides_do_not_grow_the_cache(masked, cache):
-    assert keep_rows(masked(max_bytes=10_000), range(1, 9)) and size_of(cache) <= 10_000
-
-
-def test_sizes_that_the_data_decides_run_with_no_cache_too(masked):
-    assert keep_rows(masked(options={"disable_caching": "1"}), [1, 2, 3, 2])

@@ -82,6 +82,13 @@ def test_threads_build_each_model_once_whatever_the_cache_variable_says(start, b
     assert dict(os.environ) == before and not os.listdir(tmp_path / "theirs")
 
 
+def test_opening_a_session_never_changes_what_another_thread_sees_in_os_environ(start, meddle, amd, model):
+    during, plugin = [], amd.with_env(ORT_MIGRAPHX_CACHE_DIR="theirs", MIGRAPHX_DISABLE_MLIR="1")
+    start(plugin, model)
+    meddle(before=lambda: during.append(os.environ.copy()))
+    assert start(plugin, model).outcomes == ["hit"] and during == [os.environ.copy()]
+
+
 def test_an_entry_that_is_evicted_as_it_is_loaded_is_right_all_the_same(start, meddle, backend, model, cache):
     def evict():
         for file in cache.glob("mxr-*/*"):

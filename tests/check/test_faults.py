@@ -34,7 +34,7 @@ def gone(pid):
         ("crash:load", ["would not load", "last words"]),
         ("kill:run", ["exited with status" if WINDOWS else "SIGKILL (Killed), which often means out of memory"]),
         ("no_memory:compile", ["bad_alloc", "Memory ran out"]),
-        ("no_space:save", ["Failed to call function", "free disk space"]),
+        ("no_space:save", ["Failed to call function", "prints the cause on stderr"]),
     ],
 )
 def test_a_fault_fails_its_own_row(standin, model, fault, words):

@@ -78,11 +78,9 @@ def test_a_quantized_model_may_be_a_step_off_but_not_wrong(gpu_that_gives, model
 
 
 def test_a_random_operator_is_not_blamed_on_the_gpu(gpu_that_gives, tmp_path):
-    result = check(
-        gpu_that_gives(np.negative), models.unary(tmp_path / "model.onnx", "RandomNormalLike"), "--mode=cache_dir"
-    )
-    assert verdict_of(result)[1:] == ("inconclusive", False)
-    assert result.row["status"] == "inconclusive" and "draws random numbers" in result.row["reason"]
+    model = models.unary(tmp_path / "model.onnx", "RandomNormalLike")
+    result = check(gpu_that_gives(np.negative), model, "--mode=cache_dir")
+    assert verdict_of(result) == (1, "inconclusive", False)
 
 
 def test_a_model_that_the_cpu_cannot_run_is_a_note(standin, model):

@@ -18,7 +18,9 @@ FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 
 def started(*operators, on_cpu=(), hit=None):
     outputs = {"y": np.ones(2)}
-    return Start(1.0, 1.0, Placement(operators, on_cpu, 1), outputs, outputs, hit=hit)
+    return Start(
+        1.0, 1.0, Placement(*([("", op) for op in side] for side in (operators, on_cpu)), 1), outputs, outputs, hit=hit
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 """What we believe about AMD's plugin, in plain onnxruntime calls. Run on the real plugin, it checks the stand-in."""
 
+import json
+import math
+import os
 import shutil
+from pathlib import Path
 
+import onnx.parser
 import pytest
 from check.another_program import attempt, start
 from support import models
-from support.harness import programs
+from support.harness import finish, programs, spawn
 from support.plain import CONTEXT, HERE, START, is_umbrella
 
 
@@ -130,3 +135,70 @@ def test_a_context_model_in_two_partitions_does_not_load(amd, tmp_path):
     start(split, models.save(tmp_path / "split.onnx", nodes, *ends), HERE, CONTEXT, batches=[])
     assert len(programs(tmp_path)) == 2
     assert "cannot be fused together" in attempt(split, "ctx.onnx", batches=[]).err
+
+
+RUN_ON_OWN_INPUTS = (
+    START.partition('print("')[0] + "print(json.dumps([session.run(None, {})[0].tolist() for _ in batches]))"
+)
+
+
+@pytest.fixture
+def migraphx(amd):
+    """Runs a graph twice in a new start, with a cache. Returns the outputs, or the result if it fails."""
+    if amd.is_real and os.environ.get("MXR_TEST_EP_HAS_SWITCHES"):
+        pytest.skip("needs MIGraphX itself under the plugin")
+
+    def run(graph, feed):
+        if graph:
+            onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> graph {graph}'), "m.onnx")
+        options = HERE | ({"profile": "migraphx"} if is_umbrella(amd) else {})
+        request = json.dumps([str(amd.library), "m.onnx", options, {}, {}, [1, 1]])
+        result = finish(spawn(amd, "-c", RUN_ON_OWN_INPUTS.replace("None, {}", f"None, {feed}"), request))
+        return result if result.code else json.loads(result.out.splitlines()[-1])
+
+    return run
+
+
+def test_a_size_that_values_decide_is_filled_with_zeros(migraphx):
+    graph = "(float[4] x) => (int64[1, ?] y) { t = Relu(x) y = NonZero(t) }"
+    assert migraphx(graph, "{'x': np.float32([0, 5, 0, 6])}") == [[[1, 3, 0, 0]]] * 2
+
+
+def test_random_numbers_are_the_same_at_every_run_and_start(migraphx):
+    graph = "(float[4] x) => (float[4] y) { r = RandomNormalLike(x) y = Add(x, r) }"
+    first, second = (migraphx(graph, "{'x': np.zeros(4, 'f')}") for _ in range(2))
+    assert first == second == first[::-1] and any(first[0])
+
+
+def test_a_loop_is_right_when_fresh_and_not_once_loaded(migraphx):
+    models.doubling_loop(Path("m.onnx"))
+    fresh, loaded = (migraphx(None, "{'x': np.array([5])}") for _ in range(2))
+    assert fresh == [[40]] * 2 != loaded
+
+
+def test_softplus_overflows(migraphx):
+    graph = "(float[1] x) => (float[1] y) { t = Relu(x) y = Softplus(t) }"
+    assert migraphx(graph, "{'x': np.float32([100])}") == [[math.inf]] * 2
+
+
+def test_a_scalar_output_gets_a_dimension(migraphx):
+    graph = "(float[2, 4] x) => (float y) { t = Relu(x) y = ReduceSum<keepdims=0>(t) }"
+    assert migraphx(graph, "{'x': np.ones((2, 4), 'f')}") == [[8]] * 2
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("t = Relu(x) y = CumSum(t, n)", "PARSE_PREFIX_SCAN"),
+        ("t = Relu(x) y = Reshape(t, n)", "dynamic shape"),
+        (
+            "c = Cast<to=9>(n) y = If<then_branch = a () => (float[4] p) { p = Relu(x) }, "
+            "else_branch = b () => (float[8] q) { q = Concat<axis=0>(x, x) }>(c)",
+            "must have same output shapes",
+        ),
+    ],
+)
+def test_every_error_has_one_text_and_its_cause_on_stderr(migraphx, nodes, cause):
+    result = migraphx(f"(float[4] x, int64[1] n) => (float[?] y) {{ {nodes} }}", "{'x': np.ones(4, 'f'), 'n': [4]}")
+    *printed, raised = result.err.splitlines()
+    assert "Failed to call function" in raised and cause not in raised and cause in "".join(printed)

@@ -120,6 +120,29 @@ def test_wrong_scores_do_not_hide_beside_large_boxes(tmp_path):
     assert case.accepts(half(case.y)) and not case.accepts(half(case.y) * (scale > 1))
 
 
+def detections(folder, anchors, is_quantized):
+    """4 boxes in pixels and 80 scores for each anchor. Returns the case, and an honest GPU's output."""
+    nodes = [
+        node("QuantizeLinear", ["x", "step", "zero"], ["q"]),
+        node("DequantizeLinear", ["q", "step", "zero"], ["d"]),
+    ]
+    nodes = [*nodes[: 2 * is_quantized], node("Sigmoid", ["d" if is_quantized else "x"], ["s"])]
+    scale = np.float32([600] * 4 + [0.2] * 80).reshape(84, 1)
+    stored = {"step": np.float32(0.05), "zero": np.int8(0), "scale": scale}
+    case = Case(folder, [*nodes, node("Mul", ["s", "scale"], ["y"])], normal(1, 84, anchors), stored)
+    return case, case.on(case.x * (1 + 2e-3 * normal(1, 84, anchors, seed=4)))
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize(("anchors", "part"), [(100, np.s_[:, 4:]), (100, np.s_[:, 40]), (1, np.s_[:, 4:])])
+@pytest.mark.parametrize("factor", [0, 2])
+def test_a_lost_part_does_not_hide_beside_large_boxes(tmp_path, is_quantized, anchors, part, factor):
+    case, output = detections(tmp_path, anchors, is_quantized)
+    assert not np.array_equal(output, case.y) and case.accepts(output)
+    output[part] *= factor
+    assert not case.accepts(output)
+
+
 @pytest.mark.parametrize("kind", [TensorProto.INT64, FLOAT])
 def test_another_class_passes_only_where_the_scores_nearly_tie(kind, tmp_path):
     scores = np.zeros((2, 1000), np.float32)
@@ -155,9 +178,10 @@ def test_exchanged_outputs_are_named_even_if_they_are_nearly_alike(factor, tmp_p
     assert (case.judge(y=z, z=y).exchanged, case.judge(y=z, z=y).match.verdict) == (["y", "z"], "different")
 
 
-def test_a_scalar_may_come_back_with_one_dimension_but_no_other_shape_passes(tmp_path):
+def test_a_scalar_may_come_back_with_dimensions_of_one_but_no_other_shape_passes(tmp_path):
     case = Case(tmp_path, [node("ReduceSum", ["x"], ["y"], keepdims=0)], normal(4, 8))
-    assert [case.accepts(case.y.reshape(shape)) for shape in ((), (1,), (1, 1))] == [True, True, False]
+    assert [case.accepts(case.y.reshape(shape)) for shape in ((), (1,), (1, 1))] == [True] * 3
+    assert not case.accepts(np.repeat(case.y, 2))
 
 
 def test_bfloat16_inputs_and_outputs_are_compared_as_float32(tmp_path):

@@ -111,8 +111,9 @@ def test_a_card_that_is_added_later_takes_over(machine, model, cache):
 def test_one_gpu_keeps_what_was_stored_before_cards_came_first(machine, model, cache, gpus, onnxruntime):
     backend = machine(gpus, onnxruntime=onnxruntime)
     harness.app(released(backend, BEFORE_CARDS_CAME_FIRST), model, cache)
-    seen = [app(backend, model, cache, device=device) for device in (None, 0)]
-    assert [(one.outcomes, one.children) for one in seen] == [(["hit"], 0)] * 2
+    seen = [app(backend, model, cache, device=device) for device in (None, 0, None)]
+    assert [(one.outcomes, one.children) for one in seen] == [(["hit"], 1), (["hit"], 0), (["hit"], 0)]  # one check
+    assert backend.events("compile") == 1
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,16 @@ def test_what_was_stored_for_adapter_0_serves_device_0_and_not_the_default(
 def test_what_was_stored_on_the_card_serves_the_default(machine, model, cache, stored_for):
     backend = machine("0i,1", STANDIN_NO_CONV="gfx1036")
     harness.app(released(backend, BEFORE_CARDS_CAME_FIRST), model, cache, device=stored_for)
+    app(backend, model, cache)
     seen = app(backend, model, cache)
-    assert (seen.outcomes, seen.children) == (["hit"], 0)
+    assert (seen.outcomes, seen.children, backend.events("compile")) == (["hit"], 0, 1)
+
+
+@pytest.mark.parametrize(("fault", "is_tried_again"), [("no_memory", True), ("error", False)])
+def test_a_gpu_that_was_busy_once_is_tried_again(machine, model, cache, fault, is_tried_again):
+    backend = machine("0,1")
+    assert "device 0 failed" in app(backend.with_env(STANDIN_FAULT=f"{fault}:run on adapter 0"), model, cache).log
+    assert ("device 0 failed" not in app(backend, model, cache).log) == is_tried_again
 
 
 def test_a_device_that_is_not_there_lists_those_that_are(machine, model):

@@ -1,7 +1,10 @@
 """What only Windows Python can show. CI runs these under Wine."""
 
 import os
+import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import harness, models
@@ -125,3 +128,24 @@ def test_without_short_names_a_relative_path_serves(monkeypatch, tmp_path):
         provider_path(tmp_path / ODD / "entry", AMDGPU_EP)
     monkeypatch.chdir(tmp_path / ODD)
     assert provider_path(tmp_path / ODD / "entry", AMDGPU_EP) == "entry"
+
+
+def test_a_frozen_application_keeps_its_dll_folder_and_the_plugin_still_finds_its_own(standin, model, cache, tmp_path):
+    shutil.copy(Path(sys.base_prefix, "python3.dll"), standin.library.with_name("sibling.dll"))
+    code = (
+        "import ctypes, sys; sys.path.insert(0, sys.argv[1]); import mxr_cache\n"
+        "kernel32, folder = ctypes.windll.kernel32, ctypes.create_unicode_buffer(999)\n"
+        "kernel32.SetDllDirectoryW(sys.prefix)\n"
+        "mxr_cache.cached_session('model.onnx', 'cache', ep_library=sys.argv[2])\n"
+        "kernel32.GetDllDirectoryW(999, folder)\n"
+        "print(folder.value == sys.prefix, bool(kernel32.LoadLibraryW('sibling.dll')))"
+    )
+    assert finish(harness.spawn(standin, "-c", code, harness.ROOT, standin.library)).out.split() == ["True"] * 2
+
+
+def test_no_folder_on_an_entrys_way_gets_permissions_of_its_own(model, cache, monkeypatch):
+    """Wine has no access lists. On Windows, the mode 0o700 makes one for the owner alone, and any other inherits."""
+    modes, mkdir = [], os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda path, mode=0o777: modes.append(mode) or mkdir(path, mode))
+    mxr_cache.cached_session(model, cache, provider="cpu")
+    assert set(modes) == {0o777}

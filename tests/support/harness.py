@@ -17,7 +17,8 @@ import pytest
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 SCRIPT = Path(os.environ.get("MXR_TEST_SCRIPT_FOLDER", ROOT), "mxr_cache_example.py")
-RELEASES = ("b7300df", "4752fdf", "0f18921")
+RELEASES = ("b7300df", "4752fdf", "0f18921", "f159c42")
+PRETENCES = {"STANDIN_FAULT", "STANDIN_MXR_VERSION", "STANDIN_ARCH", "STANDIN_GPUS", "STANDIN_FIRST_RUN"}
 ODD = "Jörg Ünal 模型"  # a space, letters of code page 1252, and letters outside it
 
 
@@ -38,7 +39,17 @@ class Backend:
     def keywords(self):
         return {"provider": self.provider, "ep_library": self.library and str(self.library), "options": self.options}
 
+    @property
+    def is_real(self):
+        return self.name == "amd" and "PYTHONPATH" not in self.env
+
+    def require_switches(self):
+        if self.is_real and not os.environ.get("MXR_TEST_EP_HAS_SWITCHES"):
+            pytest.skip("needs a switch of the stand-in, such as a fault, which a real library lacks")
+
     def with_env(self, **env):
+        if env.keys() & PRETENCES:
+            self.require_switches()
         return replace(self, env=self.env | env)
 
     def events(self, kind):

@@ -11,7 +11,8 @@ A "library" is a text file that begins with MARK; its name says whether it is am
     STANDIN_FIRST_RUN    fixed shapes too compile, or load, at the first run, as in AMD's later source
     STANDIN_FAULT        see standin_faults.py
 
-standin_machine.py has the switches for the GPUs and the release, and standin_windows.py those for Windows.
+standin_migraphx.py has the ways of real MIGraphX. standin_machine.py has the switches for the GPUs and the release,
+and standin_windows.py those for Windows.
 """
 
 import ctypes
@@ -29,9 +30,12 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime as ort
 import standin_machine as machine
+import standin_migraphx as migraphx
 import standin_windows
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail, InvalidArgument
 from standin_faults import fault
+from standin_machine import getenv
+from standin_migraphx import FAILED_CALL
 
 MARK = "AMD stand-in"
 CPU = "CPUExecutionProvider"
@@ -40,7 +44,6 @@ open_real = RealSession.__init__  # from before any enable(), which must not see
 SHARED = {"device_id", "cache_dir", "disable_caching", "force_recompile", "exhaustive_tune", "cpu_control_flow"}
 CONTEXT = {"ep.context_enable", "ep.context_file_path", "ep.context_embed_mode"}
 BACKEND = SHARED | CONTEXT | {"fp16_enable", "dump_subgraphs"}
-FAILED_CALL = "[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function"
 VARIABLES = {
     "ORT_MIGRAPHX_CPU_CONTROL_FLOW": "cpu_control_flow",
     "ORT_MIGRAPHX_CACHE_DIR": "cache_dir",
@@ -64,17 +67,6 @@ def event(name):
         with open(log, "a") as file:
             file.write(name + "\n")
     return fault(name)
-
-
-def getenv(name):
-    """The provider reads the process's environment, of which os.environ is only a copy."""
-    if os.name == "nt":
-        value = ctypes.create_string_buffer(32768)
-        ctypes.windll.kernel32.GetEnvironmentVariableA(name.encode(), value, len(value))
-        return value.value.decode("mbcs")
-    runtime = ctypes.CDLL(None)
-    runtime.getenv.restype = ctypes.c_char_p
-    return (runtime.getenv(name.encode()) or b"").decode()
 
 
 def arch():
@@ -132,7 +124,7 @@ def plugin_options(device, given, config):
 
 def built_in_options(given):
     refuse_unknown(given, {"device_id", "migraphx_model_cache_dir", "migraphx_fp16_enable"})
-    folder = os.environ.get("ORT_MIGRAPHX_MODEL_CACHE_PATH") or given.get("migraphx_model_cache_dir", "")
+    folder = getenv("ORT_MIGRAPHX_MODEL_CACHE_PATH") or given.get("migraphx_model_cache_dir", "")
     return {"cache_dir": folder, "fp16_enable": given.get("migraphx_fp16_enable", "0")}
 
 
@@ -168,7 +160,7 @@ class Program:
             raise ValueError("not a whole program")
         self.blob, self.half, self.drift = blob, blob[4] == 1, drift
         self.model = schema().ModelProto.FromString(blob[13:])
-        self.session = None
+        self.session, self.was_loaded = None, False
 
     @classmethod
     def compile(cls, proto, folder, shapes, half):
@@ -183,13 +175,14 @@ class Program:
             for dim, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name, ()), strict=False):
                 dim.dim_value = size
         del model.graph.value_info[:]
+        migraphx.parse(model)
         body = model.SerializeToString()
         return cls(magic() + bytes([half]) + len(body).to_bytes(8, "little") + body, drift)
 
     @classmethod
     def load(cls, path):
         program = cls(Path(path).read_bytes())
-        program.drift = event("load")
+        program.drift, program.was_loaded = event("load"), True
         return program
 
     def save(self, path):
@@ -198,18 +191,23 @@ class Program:
                 file.write(self.blob[: len(self.blob) // 2])
                 fault("save")
                 file.write(self.blob[len(self.blob) // 2 :])
-        except OSError:
-            raise EPFail(FAILED_CALL) from None
+        except OSError as error:
+            migraphx.fail(error.strerror)
 
     def run(self, names, feed, cpu_nodes, drift):
         """`cpu_nodes` are no part of a real program, so they come from the session's own model."""
-        if not self.session:
+        if self.was_loaded:
+            migraphx.run_loaded(self.model)
+        if not self.session or migraphx.draws_once(self.model):
             for node in self.model.graph.node:
                 if tuple(node.output) in cpu_nodes:
                     node.CopyFrom(cpu_nodes[tuple(node.output)])
             self.session = object.__new__(RealSession)
             open_real(self.session, self.model.SerializeToString(), cpu_settings(), [CPU], enable_fallback=0)
-        outputs, drift = self.session.run(names, feed), fault("run") or self.drift or drift
+        drift = fault("run") or self.drift or drift
+        if drift == "ignore_mask":
+            feed, drift = {name: np.ones_like(x) if "mask" in name else x for name, x in feed.items()}, None
+        outputs = self.session.run(names, feed)
         for index, name in enumerate(names or [value.name for value in self.model.graph.output]):
             if getattr(outputs[index], "shape", None) == () and not any(name in made for made in cpu_nodes):
                 outputs[index] = outputs[index].reshape(1)  # MIGraphX has no scalars

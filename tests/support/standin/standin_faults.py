@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
+from standin_migraphx import fail
 
 
 def crash():
@@ -40,9 +40,10 @@ def kill(*processes):
 
 
 def gate():
-    """It says that it has got here, and goes on once the file `go` exists."""
-    Path("compiling").touch()
-    while not Path("go").exists():
+    """It says that it has got here, and goes on once the file `go` exists. STANDIN_GATE names their folder."""
+    folder = Path(os.environ.get("STANDIN_GATE", "."))
+    (folder / "compiling").touch()
+    while not (folder / "go").exists():
         time.sleep(0.02)
 
 
@@ -61,7 +62,9 @@ ACTIONS = {
     "kill": lambda: kill(os.getpid()),
     "kill_application": lambda: kill(int(os.environ["APPLICATION_PID"]), os.getpid()),
     "gate": gate,
-    "raise": lambda: throw(EPFail("[ONNXRuntimeError] : 11 : EP_FAIL : Failed to call function")),
+    "terminate": lambda: os._exit(1) if os.name == "nt" else os.kill(os.getpid(), signal.SIGTERM),
+    "raise": lambda: fail("stand-in: refused"),
+    "gpu_full": lambda: fail("Gpu allocation failed: out of memory"),
     "hang": hang,
     "slow": lambda: time.sleep(1),
     "noise": noise,
@@ -75,6 +78,7 @@ ACTIONS = {
     "honest_error": lambda: 4e-3,
     "wrong": lambda: 0.5,
     "exchange": lambda: "exchange",  # the outputs come back in the opposite order
+    "ignore_mask": lambda: "ignore_mask",  # as if every mask were full
     # These return what becomes of each output.
     "nan": lambda: lambda output: output * float("nan"),
     "zeros": lambda: lambda output: output * 0,

@@ -8,6 +8,7 @@ STANDIN_RELEASE      2608, 2609 or 2610.2 (the default)
 STANDIN_ONNXRUNTIME  the version that onnxruntime claims, and behaves as towards the plugin
 """
 
+import ctypes
 import os
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,17 @@ from types import SimpleNamespace
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from standin_faults import crash
+
+
+def getenv(name):
+    """The provider reads the process's environment, of which os.environ is only a copy."""
+    if os.name == "nt":
+        value = ctypes.create_string_buffer(32768)
+        ctypes.windll.kernel32.GetEnvironmentVariableA(name.encode(), value, len(value))
+        return value.value.decode("mbcs")
+    runtime = ctypes.CDLL(None)
+    runtime.getenv.restype = ctypes.c_char_p
+    return (runtime.getenv(name.encode()) or b"").decode()
 
 
 def release():
@@ -38,7 +50,7 @@ def real_adapters():
 def hip_order():
     """HIP reads its variable once in a process."""
     order = real_adapters()[:: -1 if os.environ.get("STANDIN_HIP_REVERSED") else 1]
-    visible = os.environ.get("HIP_VISIBLE_DEVICES")
+    visible = getenv("HIP_VISIBLE_DEVICES")
     return [order[int(n)] for n in visible.split(",") if int(n) < len(order)] if visible else order
 
 

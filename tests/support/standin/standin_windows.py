@@ -41,6 +41,7 @@ def on_register(path):
     if os.name == "nt":
         name, value = "MIGRAPHX_MLIR_USE_SPECIFIC_OPS", "dot,convolution,fused,attention"
         ctypes.windll.kernel32.SetEnvironmentVariableW(name, value)
+        ctypes.windll.kernel32.SetDllDirectoryW(str(Path(path).parent))
 
 
 def install():
