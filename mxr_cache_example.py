@@ -470,7 +470,7 @@ def main(argv: list[str]) -> int:
     """The checker, in the package mxr_cache, takes every other flag. It also takes over if nothing can be checked."""
     checker = None
     with contextlib.suppress(ImportError):  # this file is alone, or the package lacks its requirements
-        checker = importlib.util.find_spec("onnx") and importlib.import_module("mxr_cache.cli").run
+        checker = importlib.util.find_spec("onnx") and importlib.import_module("mxr_cache.cli.main").run
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help=not checker)
     parser.add_argument("--model", type=os.path.expanduser, default="resnet50.onnx")
     parser.add_argument("--ep-library", help="amdgpu-ep; default: MXR_EP_LIBRARY, or else the Windows ML package")

@@ -4,19 +4,19 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from mxr_cache.advice import advise
-from mxr_cache.cache.manage import is_entry
 from mxr_cache.check.measure import Job, Start
 from mxr_cache.check.plan import Audit, Plan, run_start
 from mxr_cache.check.staleness import NO_ENTRY, judge_existing
 from mxr_cache.check.verdicts import ON_THE_CPU, Reference, Row, Trial
-from mxr_cache.errors import UserError, log
-from mxr_cache.files import backdate, copy_files, list_files
-from mxr_cache.model import read_model
-from mxr_cache.process import Failure
+from mxr_cache.graph.model import read_model
+from mxr_cache.provider.advice import advise
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.setup import MIGRAPHX_EP, Setup
-from mxr_cache.temporary import TemporaryFolder
+from mxr_cache.store.manage import is_entry
+from mxr_cache.system.errors import UserError, log
+from mxr_cache.system.files import backdate, copy_files, list_files
+from mxr_cache.system.process import Failure
+from mxr_cache.system.temporary import TemporaryFolder
 
 
 def locate_cache(path: Path, model: Path) -> Path:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mxr_cache.advice import advise, get_migraphx, store_python
 from mxr_cache.check.audit import locate_cache, read_cache, require_loadable
 from mxr_cache.check.measure import Job
 from mxr_cache.check.modes import choose_modes
@@ -17,18 +16,19 @@ from mxr_cache.check.plan import Audit, Findings, Plan
 from mxr_cache.check.report import as_json, as_text, header_lines
 from mxr_cache.check.resnet import obtain_model
 from mxr_cache.check.run import run_plan
-from mxr_cache.compare import Tolerance
-from mxr_cache.errors import UserError, log, say
-from mxr_cache.files import Watch, short_path
-from mxr_cache.inputs import make_inputs
-from mxr_cache.model import Model, check_model_file, read_source_model
-from mxr_cache.process import Children
+from mxr_cache.graph.compare import Tolerance
+from mxr_cache.graph.inputs import make_inputs
+from mxr_cache.graph.model import Model, check_model_file, read_source_model
+from mxr_cache.provider.advice import advise, get_migraphx, store_python
 from mxr_cache.provider.discovery import ready_package
 from mxr_cache.provider.environment import CACHE_VARIABLE, child_environment, variables
 from mxr_cache.provider.search import Search
 from mxr_cache.provider.setup import CPU, DeviceRequest, Setup, make_setup
 from mxr_cache.provider.trial import TRIAL_SECONDS, list_in_child, prove_in_child
-from mxr_cache.temporary import TemporaryFolder, sweep
+from mxr_cache.system.errors import UserError, log, say
+from mxr_cache.system.files import Watch, short_path
+from mxr_cache.system.process import Children
+from mxr_cache.system.temporary import TemporaryFolder, sweep
 
 RETRY_INSTALL = (
     "Try again: it can fail twice and then work. It needs Windows 11 24H2, and the driver that Microsoft lists."

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mxr_cache.files import list_files, rename
+from mxr_cache.system.files import list_files, rename
 
 LEDGER = "written-by-mxr-cache-example.json"
 

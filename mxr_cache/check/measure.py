@@ -11,17 +11,17 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.advice import advise
-from mxr_cache.cache.opening import as_session, open_runner
-from mxr_cache.cache.request import Request
+from mxr_cache.building.request import Request
 from mxr_cache.check.probes import probes
-from mxr_cache.compare import Arrays, same_bits
-from mxr_cache.files import Files, absolute, list_files
-from mxr_cache.model import Input, Model
-from mxr_cache.process import child_command, keep_until_exit, report_progress
+from mxr_cache.graph.compare import Arrays, same_bits
+from mxr_cache.graph.model import Input, Model
+from mxr_cache.provider.advice import advise
 from mxr_cache.provider.reference import CpuReference, Judgement, run_if_possible
 from mxr_cache.provider.sessions import Placement, choose_device, name_outputs, placement, start_session
 from mxr_cache.provider.setup import Setup
+from mxr_cache.session.opening import as_session, open_runner
+from mxr_cache.system.files import Files, absolute, list_files
+from mxr_cache.system.process import child_command, keep_until_exit, report_progress
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Which modes to run, and which cannot work for a model."""
 
-from mxr_cache.advice import get_migraphx
 from mxr_cache.check.measure import Job, Start
-from mxr_cache.errors import Symptom, symptoms
-from mxr_cache.files import matching
-from mxr_cache.model import PROTOBUF_LIMIT, Model
-from mxr_cache.process import Failure
+from mxr_cache.graph.model import PROTOBUF_LIMIT, Model
+from mxr_cache.provider.advice import get_migraphx
 from mxr_cache.provider.modes import DEFAULT_MODES, MODES, Mode
 from mxr_cache.provider.setup import Traits
+from mxr_cache.system.errors import Symptom, symptoms
+from mxr_cache.system.files import matching
+from mxr_cache.system.process import Failure
 
 
 def modes_of(traits: Traits) -> list[str]:

@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.advice import crash_beside_cpu
 from mxr_cache.check.measure import Job, Start, measure
 from mxr_cache.check.verdicts import Row, Timing
-from mxr_cache.compare import Match, Tolerance
-from mxr_cache.errors import log, say
-from mxr_cache.files import Watch
-from mxr_cache.model import Model
-from mxr_cache.process import Children, Failure
+from mxr_cache.graph.compare import Match, Tolerance
+from mxr_cache.graph.model import Model
+from mxr_cache.provider.advice import crash_beside_cpu
 from mxr_cache.provider.sessions import Placement
 from mxr_cache.provider.setup import Setup
+from mxr_cache.system.errors import log, say
+from mxr_cache.system.files import Watch
+from mxr_cache.system.process import Children, Failure
 
 
 class Audit(NamedTuple):

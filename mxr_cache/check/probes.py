@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxr_cache.compare import Array, Arrays
-from mxr_cache.inputs import random_values
-from mxr_cache.model import Input
+from mxr_cache.graph.compare import Array, Arrays
+from mxr_cache.graph.inputs import random_values
+from mxr_cache.graph.model import Input
 
 
 class Probe(NamedTuple):

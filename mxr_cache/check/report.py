@@ -6,16 +6,16 @@ from typing import Any
 
 import onnxruntime as ort
 
-from mxr_cache.advice import get_migraphx
 from mxr_cache.check.plan import Findings
 from mxr_cache.check.verdicts import Row, Timing
-from mxr_cache.compare import Match
-from mxr_cache.errors import printable
-from mxr_cache.files import describe_size
-from mxr_cache.inputs import describe_shapes
+from mxr_cache.graph.compare import Match
+from mxr_cache.graph.inputs import describe_shapes
+from mxr_cache.provider.advice import get_migraphx
 from mxr_cache.provider.environment import processor_name, program_variables
 from mxr_cache.provider.gpus import driver_version
 from mxr_cache.provider.setup import CPU, MIGRAPHX_EP, Gpu, Provider
+from mxr_cache.system.errors import printable
+from mxr_cache.system.files import describe_size
 from mxr_cache.version import __version__
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mxr_cache.compare import Array
-from mxr_cache.errors import UserError, log, say, show_status
-from mxr_cache.files import rename
-from mxr_cache.process import Children
+from mxr_cache.graph.compare import Array
+from mxr_cache.system.errors import UserError, log, say, show_status
+from mxr_cache.system.files import rename
+from mxr_cache.system.process import Children
 
 HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 RESNET_NAME = "resnet50.onnx"

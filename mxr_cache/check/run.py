@@ -4,19 +4,19 @@ import shutil
 from dataclasses import replace
 from functools import partial
 
-from mxr_cache.advice import UPDATE_PACKAGE, advise
 from mxr_cache.check.audit import audit_file, audit_folder
 from mxr_cache.check.keeping import keep
 from mxr_cache.check.measure import Start, judge_on_cpu
 from mxr_cache.check.modes import mode_of, ruled_out, shapes_depend_on_data
 from mxr_cache.check.plan import Findings, Plan, run_start
 from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, timing_of
-from mxr_cache.compare import Match
-from mxr_cache.errors import Symptom, UserError, log, say, symptoms
-from mxr_cache.files import backdate, list_files, matching
-from mxr_cache.inputs import describe_shapes
-from mxr_cache.process import Failure
+from mxr_cache.graph.compare import Match
+from mxr_cache.graph.inputs import describe_shapes
+from mxr_cache.provider.advice import UPDATE_PACKAGE, advise
 from mxr_cache.provider.setup import CPU
+from mxr_cache.system.errors import Symptom, UserError, log, say, symptoms
+from mxr_cache.system.files import backdate, list_files, matching
+from mxr_cache.system.process import Failure
 
 
 def run_plan(plan: Plan, found: Findings) -> None:

@@ -5,14 +5,14 @@ from functools import reduce
 
 import numpy as np
 
-from mxr_cache.advice import advise
 from mxr_cache.check.measure import Start
 from mxr_cache.check.verdicts import Reference, Row, Trial, judge
-from mxr_cache.compare import KERNEL_NOISE, Array, Match, Tolerance, precision
-from mxr_cache.errors import Symptom, symptoms
-from mxr_cache.files import matching
-from mxr_cache.process import Failure
+from mxr_cache.graph.compare import KERNEL_NOISE, Array, Match, Tolerance, precision
+from mxr_cache.provider.advice import advise
 from mxr_cache.provider.modes import Mode
+from mxr_cache.system.errors import Symptom, symptoms
+from mxr_cache.system.files import matching
+from mxr_cache.system.process import Failure
 
 NO_ENTRY = "has no entry for this model and shape"
 

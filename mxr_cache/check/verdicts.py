@@ -4,15 +4,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.advice import advise
 from mxr_cache.check.measure import Latency, Start
-from mxr_cache.compare import Match, Tolerance, compare, worst
-from mxr_cache.dataflow import RANDOM_OPERATOR
-from mxr_cache.files import Files, matching
-from mxr_cache.model import Model
-from mxr_cache.process import Failure
+from mxr_cache.graph.compare import Match, Tolerance, compare, worst
+from mxr_cache.graph.dataflow import RANDOM_OPERATOR
+from mxr_cache.graph.model import Model
+from mxr_cache.provider.advice import advise
 from mxr_cache.provider.modes import Mode
 from mxr_cache.provider.setup import CPU, Setup
+from mxr_cache.system.files import Files, matching
+from mxr_cache.system.process import Failure
 
 ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from mxr_cache.advice import change_runtime, try_directml
-from mxr_cache.errors import FLAGS, ArgumentNames, Symptom, UserError, symptoms
-from mxr_cache.process import NO_WINDOW, keep_until_exit
+from mxr_cache.provider.advice import change_runtime, try_directml
 from mxr_cache.provider.environment import process_lock, variables_set
 from mxr_cache.provider.modes import Device
 from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, OTHER_PLUGIN, DeviceRequest, Provider
+from mxr_cache.system.errors import FLAGS, ArgumentNames, Symptom, UserError, symptoms
+from mxr_cache.system.process import NO_WINDOW, keep_until_exit
 
 AMD_LIBRARIES = {"amdgpu-ep": AMDGPU_EP, "migraphx-ep": MIGRAPHX_EP, "migraphx-backend": MIGRAPHX_EP}
 PACKAGE_FAMILIES = (

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from mxr_cache.files import absolute
+from mxr_cache.system.files import absolute
 
 Options = dict[str, str]
 CACHE_DIR_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mxr_cache.errors import UserError
 from mxr_cache.provider.discovery import load_plugin
 from mxr_cache.provider.environment import VISIBLE_GPUS
 from mxr_cache.provider.modes import Device
 from mxr_cache.provider.setup import MIGRAPHX_EP, Gpu, Provider, Traits
+from mxr_cache.system.errors import UserError
 
 Lister = Callable[[Provider], list[Provider]]  # list_gpus(), here or in a child
 DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"

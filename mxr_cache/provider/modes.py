@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime import SessionOptions as Settings
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.model import check_model_file, parse_model
+from mxr_cache.graph.model import check_model_file, parse_model
 from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, process_lock, variables_set
 
 Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.advice import describe_exchange
-from mxr_cache.compare import (
+from mxr_cache.graph.compare import (
     DEVICE_NOISE,
     KERNEL_NOISE,
     Array,
@@ -26,8 +25,9 @@ from mxr_cache.compare import (
     computed_in_half,
     worst,
 )
-from mxr_cache.model import Model, ModelFile, parse_model
-from mxr_cache.parts import MARGIN, lost_part
+from mxr_cache.graph.model import Model, ModelFile, parse_model
+from mxr_cache.graph.parts import MARGIN, lost_part
+from mxr_cache.provider.advice import describe_exchange
 from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.sessions import open_in
 from mxr_cache.provider.setup import DATA_FOLDER, Setup

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.compare import Array, Arrays
+from mxr_cache.graph.compare import Array, Arrays
 from mxr_cache.provider.sessions import name_outputs
 
 NARROW_FLOAT = re.compile(r"tensor\((bfloat16|float8\w+)\)")

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import onnxruntime as ort
 
-from mxr_cache.advice import advise, change_runtime, store_python, try_directml, update_runtime
-from mxr_cache.errors import Passing, UserError
+from mxr_cache.provider.advice import advise, change_runtime, store_python, try_directml, update_runtime
 from mxr_cache.provider.discovery import find_plugins, libraries_of
 from mxr_cache.provider.environment import processor
 from mxr_cache.provider.gpus import Lister, default_device, list_all_gpus
 from mxr_cache.provider.setup import BUILT_IN, CPU, DIRECTML, DeviceRequest, Gpu, Provider
+from mxr_cache.system.errors import Passing, UserError
 
 
 class Search:

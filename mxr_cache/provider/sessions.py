@@ -12,17 +12,17 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.compare import Array, Arrays
-from mxr_cache.errors import UserError
-from mxr_cache.files import short_path
-from mxr_cache.forks import kept_in_forks
-from mxr_cache.limits import NodeId
-from mxr_cache.model import ModelFile
+from mxr_cache.graph.compare import Array, Arrays
+from mxr_cache.graph.limits import NodeId
+from mxr_cache.graph.model import ModelFile
 from mxr_cache.provider.discovery import load_plugin
 from mxr_cache.provider.environment import PROGRAM_VARIABLE, Options, variables, variables_set
 from mxr_cache.provider.gpus import entry_of
 from mxr_cache.provider.modes import Device, open_session
 from mxr_cache.provider.setup import AMDGPU_EP, CPU, DIRECTML, LEVELS, MIGRAPHX_EP, Provider, Setup, Traits
+from mxr_cache.system.errors import UserError
+from mxr_cache.system.files import short_path
+from mxr_cache.system.forks import kept_in_forks
 
 CONFIG_ENTRY = ("ep.", "session.", "optimization.", "mlas.")  # how the keys of session config entries begin
 OWN_SESSION = ContextVar("own_session", default=False)  # tells enable() to leave a session alone

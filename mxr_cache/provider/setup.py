@@ -7,9 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.errors import FLAGS, ArgumentNames, UserError
-from mxr_cache.files import absolute, path_from_variable
-from mxr_cache.model import Model
+from mxr_cache.graph.model import Model
 from mxr_cache.provider.environment import (
     CACHE_DIR_VARIABLE,
     VISIBLE_GPUS,
@@ -25,6 +23,8 @@ from mxr_cache.provider.modes import (
     open_epcontext,
     open_optimized_model,
 )
+from mxr_cache.system.errors import FLAGS, ArgumentNames, UserError
+from mxr_cache.system.files import absolute, path_from_variable
 
 
 @dataclass(frozen=True)

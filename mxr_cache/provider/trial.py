@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from mxr_cache.errors import Symptom, UserError, symptoms
-from mxr_cache.process import Children
 from mxr_cache.provider.environment import Options
 from mxr_cache.provider.gpus import list_gpus
 from mxr_cache.provider.sessions import open_in, placement
 from mxr_cache.provider.setup import Provider, Setup, make_setup
+from mxr_cache.system.errors import Symptom, UserError, symptoms
+from mxr_cache.system.process import Children
 
 TRIAL_SECONDS = 60  # a Radeon user's log shows such a trial taking 1.2 s
 # MIGraphX takes these two operators from libraries of kernels, which do not cover every GPU.

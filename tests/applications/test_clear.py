@@ -8,7 +8,7 @@ import pytest
 from applications.helpers import answerer, command, error_of, listed, programs
 from support import harness, models
 
-from mxr_cache.cache.store import Store
+from mxr_cache.store.folder import Store
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ def watch_the_end(model, cache, keywords):
         print(f"{len(pythons_of(os.getpid()))} children")
         remove_folder(folder, *arguments)
 
-    from mxr_cache import temporary
+    from mxr_cache.system import temporary
 
     remove_folder, temporary.remove_folder = temporary.remove_folder, remove
     cached_session(model, cache, wait=False, **keywords)

@@ -9,7 +9,7 @@ from applications.helpers import command, listed, programs
 from support import harness, models
 
 from mxr_cache import UserError, cached_session
-from mxr_cache.cache.request import check_request
+from mxr_cache.building.request import check_request
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def test_what_cannot_carry_over_leaves_the_session_alone_with_one_warning(standi
 def test_every_attribute_of_session_options_is_either_carried_over_or_noticed():
     from onnxruntime.capi.onnxruntime_pybind11_state import SessionOptions
 
-    from mxr_cache.carry_over import HARMLESS_SETTINGS, NOT_CARRIED_OVER
+    from mxr_cache.enabling.carry_over import HARMLESS_SETTINGS, NOT_CARRIED_OVER
 
     attributes = {name for name, value in vars(SessionOptions).items() if isinstance(value, property)}
     assert attributes - {*HARMLESS_SETTINGS, *NOT_CARRIED_OVER} == {"graph_optimization_level"}

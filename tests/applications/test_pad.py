@@ -22,7 +22,7 @@ from support import harness, models
 from support.models import FLOAT, node, tensor
 
 from mxr_cache import UserError
-from mxr_cache.cache.proof import Prover
+from mxr_cache.building.proof import Prover
 
 PAD = {"sequence_length": [16, 4, 8]}
 

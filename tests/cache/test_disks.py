@@ -83,7 +83,7 @@ def test_a_full_disk_is_seen_before_the_compile(start, amd, model, cache, monkey
 @pytest.mark.parametrize("resident", [1, 4])
 def test_a_save_that_finds_no_space_leaves_the_session_right(start, standin, open_model, cache, resident, monkeypatch):
     start(standin, open_model)
-    monkeypatch.setattr("mxr_cache.cache.build.can_save_more", lambda *_: False)
+    monkeypatch.setattr("mxr_cache.building.compiling.can_save_more", lambda *_: False)
     before = programs(cache)
     seen = start(standin.with_env(STANDIN_FAULT="no_space:save"), open_model, batches=[1, 2, 1], resident=resident)
     assert seen.y == [expected(0), expected(0, 2), expected(0)] and seen.said("Not cached")

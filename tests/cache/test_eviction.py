@@ -13,7 +13,7 @@ from support import models
 from support.harness import CPU, contents, entries, finish, posix, programs, size_of, start_app
 from support.models import expected
 
-from mxr_cache.cache.store import Store
+from mxr_cache.store.folder import Store
 
 SETUPS = 64
 

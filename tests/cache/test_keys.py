@@ -15,9 +15,9 @@ from support.harness import CPU, posix
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
-from mxr_cache.cache import key
-from mxr_cache.files import digest
 from mxr_cache.provider import environment, gpus
+from mxr_cache.store import key
+from mxr_cache.system.files import digest
 
 TABLE = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME"
 

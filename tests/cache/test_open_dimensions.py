@@ -11,7 +11,7 @@ from support.harness import app, contents, flip_a_weight, programs
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
-from mxr_cache.cache import runner
+from mxr_cache.session import runner
 
 
 @pytest.mark.parametrize("external", [False, pytest.param(True, marks=pytest.mark.windows)])

@@ -10,7 +10,7 @@ from support import models
 from support.harness import programs
 
 from mxr_cache import UserError
-from mxr_cache.limits import Unfit, find_unfit
+from mxr_cache.graph.limits import Unfit, find_unfit
 
 X = np.float32([0, 5, 0, 6])
 BRANCHES = (

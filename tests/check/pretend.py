@@ -24,9 +24,9 @@ from support.harness import Result
 
 import mxr_cache
 from mxr_cache.check import measure
-from mxr_cache.errors import log
-from mxr_cache.process import Children, call_here, child_command
 from mxr_cache.provider import discovery
+from mxr_cache.system.errors import log
+from mxr_cache.system.process import Children, call_here, child_command
 
 STANDIN = harness.SUPPORT / "standin"
 FATAL_FAULTS = ("crash", "crash_at_exit", "kill", "hang", "noise")

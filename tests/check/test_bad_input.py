@@ -15,8 +15,8 @@ from support.harness import CPU, contents, obey_permissions, posix
 from support.models import FLOAT, node, tensor
 
 from mxr_cache import UserError
-from mxr_cache.inputs import convert, read_arrays
-from mxr_cache.model import Input
+from mxr_cache.graph.inputs import convert, read_arrays
+from mxr_cache.graph.model import Input
 
 
 @pytest.fixture

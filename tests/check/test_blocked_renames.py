@@ -8,7 +8,7 @@ import pytest
 from check.pretend import app, check
 from support.harness import CPU
 
-from mxr_cache import files
+from mxr_cache.system import files
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support.harness import ROOT, posix
 
-from mxr_cache.advice import advise
-from mxr_cache.process import Children
+from mxr_cache.provider.advice import advise
+from mxr_cache.system.process import Children
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -45,7 +45,7 @@ def test_a_python_that_ignores_pythonpath_as_the_embeddable_one_does(tmp_path):
     code = """import functools, os, sys
 assert sys.flags.isolated
 sys.path += sys.argv[1:]
-from mxr_cache.process import Children
+from mxr_cache.system.process import Children
 print(Children(dict(os.environ)).call_in_child(functools.partial(max, 1, 2), "work"))"""
     result = subprocess.run([python, "-c", code, ROOT, *sys.path], capture_output=True, text=True)
     assert result.stdout.strip() == "2", result.stderr

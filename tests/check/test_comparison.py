@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from support.harness import ROOT
 
-from mxr_cache.compare import Tolerance
-from mxr_cache.compare import compare as compare_outputs
+from mxr_cache.graph.compare import Tolerance
+from mxr_cache.graph.compare import compare as compare_outputs
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 NUMBERS = st.sampled_from(["f2", "f4", "f8", "c8", "i1", "i8", "u1", "u8", "?"])

@@ -13,10 +13,10 @@ from support import models
 from support.harness import CPU, SCRIPT, finish, posix, spawn
 from support.server import BODY
 
-from mxr_cache import cli
 from mxr_cache.check import resnet
 from mxr_cache.check.resnet import build_resnet50
-from mxr_cache.compare import Tolerance, compare
+from mxr_cache.cli import main as cli
+from mxr_cache.graph.compare import Tolerance, compare
 from mxr_cache.provider.discovery import find_plugins
 from mxr_cache.provider.environment import processor, processor_name
 from mxr_cache.provider.setup import DeviceRequest

@@ -13,7 +13,7 @@ from support.models import FLOAT, node, tensor
 from mxr_cache.check.plan import Findings
 from mxr_cache.check.report import as_text
 from mxr_cache.check.verdicts import Row
-from mxr_cache.compare import Match
+from mxr_cache.graph.compare import Match
 
 TIMES = r"cold \d+\.\d\d s, warm \d+\.\d\d s"
 

@@ -13,8 +13,8 @@ from support import harness, models
 from support.harness import CPU, SCRIPT, finish, posix, spawn
 from support.models import FLOAT, node, tensor
 
-from mxr_cache.inputs import convert, make_inputs
-from mxr_cache.model import DTYPES, Input, read_model
+from mxr_cache.graph.inputs import convert, make_inputs
+from mxr_cache.graph.model import DTYPES, Input, read_model
 
 TYPES = [number for number in DTYPES if number not in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)]
 

@@ -9,9 +9,9 @@ from support.models import FLOAT, node, tensor
 
 from mxr_cache.check.measure import Start
 from mxr_cache.check.verdicts import Trial, judge_load
-from mxr_cache.process import Failure
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.sessions import Placement
+from mxr_cache.system.process import Failure
 
 FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 

@@ -18,7 +18,7 @@ from support import harness, models
 from support.server import BODY
 
 import mxr_cache_example as script
-from mxr_cache.advice import shell_word
+from mxr_cache.provider.advice import shell_word
 
 CHECKERS_CODE = 42
 
@@ -26,7 +26,7 @@ CHECKERS_CODE = 42
 @pytest.fixture
 def run(plugin, capsys, monkeypatch):  # noqa: F811
     """Runs the command with these variables. The package is absent, unless the fixture `checker` follows."""
-    monkeypatch.setitem(sys.modules, "mxr_cache.cli", None)
+    monkeypatch.setitem(sys.modules, "mxr_cache.cli.main", None)
 
     def run(model, *flags, library=plugin.library, **env):
         for name, value in env.items():
@@ -41,9 +41,9 @@ def run(plugin, capsys, monkeypatch):  # noqa: F811
 def checker(run, monkeypatch):
     """The calls that a made-up package gets."""
     calls = []
-    cli = ModuleType("mxr_cache.cli")
+    cli = ModuleType("mxr_cache.cli.main")
     cli.run = lambda argv, download=True: calls.append((argv, download)) or CHECKERS_CODE
-    monkeypatch.setitem(sys.modules, "mxr_cache.cli", cli)
+    monkeypatch.setitem(sys.modules, "mxr_cache.cli.main", cli)
     return calls
 
 

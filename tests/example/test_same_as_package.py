@@ -13,7 +13,7 @@ from support import models
 
 import mxr_cache
 import mxr_cache_example as script
-from mxr_cache.compare import DEVICE_NOISE, KERNEL_NOISE, Tolerance, compare
+from mxr_cache.graph.compare import DEVICE_NOISE, KERNEL_NOISE, Tolerance, compare
 
 
 def packages_verdict(expected, actual, half, noise):

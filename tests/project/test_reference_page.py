@@ -10,13 +10,13 @@ from support.harness import ROOT, finish, programs, spawn
 from support.hub import fetch
 
 import mxr_cache
-from mxr_cache.cache.evict import EARLIER_VERSIONS, SETUPS
-from mxr_cache.cache.request import DEFAULT_MAX_BYTES, HARMLESS_SETTINGS
-from mxr_cache.errors import symptoms
-from mxr_cache.inputs import INPUT_LIMIT
+from mxr_cache.building.request import DEFAULT_MAX_BYTES, HARMLESS_SETTINGS
+from mxr_cache.graph.inputs import INPUT_LIMIT
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.reference import QUANTIZED_DISTANCE
 from mxr_cache.provider.trial import TRIAL_SECONDS
+from mxr_cache.store.evict import EARLIER_VERSIONS, SETUPS
+from mxr_cache.system.errors import symptoms
 
 PAGE = (ROOT / "mxr_cache" / "README.md").read_text("utf-8")
 PROSE = " ".join(PAGE.split())

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 from support.models import FLOAT, node, save, tensor
 
-from mxr_cache.model import read_model
+from mxr_cache.graph.model import read_model
 from mxr_cache.provider.reference import CpuReference
 from mxr_cache.provider.setup import CPU, Provider, Setup
 

@@ -4,7 +4,7 @@ import sys
 
 sys.mxr_cache_serves_children = True  # type: ignore[attr-defined]
 if sys.argv[1:] == ["--mxr-cache-child"]:
-    from mxr_cache.process import serve
+    from mxr_cache.system.process import serve
 
     serve()
     sys.exit(0)

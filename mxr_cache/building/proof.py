@@ -1,0 +1,125 @@
+"""Proving that padding leaves a model's answers alone: the CPU padded against the CPU unpadded, within rounding."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mxr_cache.graph.compare import Arrays, Tolerance, compare_arrays
+from mxr_cache.graph.dataflow import scores_behind
+from mxr_cache.graph.feeds import shapes_of
+from mxr_cache.graph.inputs import generate_inputs, is_mask
+from mxr_cache.graph.model import Model, ModelFile, parse_model
+from mxr_cache.graph.padding import CutAxes, Dimension, cut_back
+from mxr_cache.provider.reference import Feed, open_changed, plain_cpu, run_if_possible
+from mxr_cache.provider.setup import Setup
+from mxr_cache.system.errors import one_line
+
+ROUNDING = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # the relative error that is allowed, by the bytes of a floating-point number
+THOROUGH_PAIRS = 3  # of lengths and sizes, which get every kind of input. The others get two
+
+
+class Proof(NamedTuple):
+    cut_axes: CutAxes
+    refusal: str = ""
+    is_final: bool = True  # else other inputs of the caller's may show more
+
+
+@dataclass(frozen=True)
+class Prover:
+    model: Model
+    file: ModelFile
+    setup: Setup
+    dims: Mapping[str, int]
+    feed: Feed  # the caller's, unpadded
+
+    def prove(self, dimension: Dimension) -> Proof:
+        if self.model.random_outputs:
+            return refused(dimension, "cannot be checked, since a random operator feeds the outputs")
+        proto = parse_model(self.file)
+        outputs, scores = {value.name for value in proto.graph.output}, scores_behind(proto.graph)
+        for name in set(scores.values()) - outputs:  # a class number would hide a change until it tips
+            proto.graph.output.add(name=name)
+        try:
+            session = open_changed(proto, self.model, self.file, plain_cpu(self.setup), self.dims)
+        except Exception as error:  # onnxruntime's errors have no common base
+            return refused(
+                dimension, f"cannot be checked, since the CPU cannot run the model: {one_line(error)}", False
+            )
+        cut_axes = CutAxes()
+        seen: dict[tuple[str, int], set[bytes]] = defaultdict(set)  # each output's values, at each length
+        for length, size, feed in self.trials(dimension):
+            expected = run_if_possible(lambda: session, feed)
+            padded = expected and run_if_possible(lambda: session, dimension.resized(feed, size))
+            if not (expected and padded):
+                continue
+            for name in expected.keys() | padded.keys():
+                if name not in expected or name not in padded or (name.endswith("]") and name not in outputs):
+                    return refused(dimension, f"cannot be undone in the sequence or map '{name}'")
+                cut_axes.setdefault(name, axes_of(expected[name], padded[name], length, size))
+                (actual,) = cut_back([name], [padded[name]], length, cut_axes)
+                if not is_informative(expected[name], actual, name in outputs):
+                    continue
+                match = compare_arrays(name, expected[name], actual, Tolerance(half=self.model.half, noise=ROUNDING))
+                if match.verdict == "different":
+                    return refused(dimension, f"from {length} to {size} changes the model's answers: {match.why}")
+                seen[name, length].add(actual.tobytes())
+        moved = {name for (name, _), values in seen.items() if len(values) > 1}
+        moved |= {name for name, _ in seen} & self.model.constant_outputs
+        for name in sorted(outputs - moved):
+            if scores.get(name) not in moved:
+                why = f"the CPU gave no numbers for '{name}' that move with the inputs, padded and unpadded"
+                return refused(dimension, f"cannot be checked, since {why}", False)
+        return Proof({name: axes for name, axes in cut_axes.items() if name in outputs})
+
+    def trials(self, dimension: Dimension) -> Iterator[tuple[int, int, Feed]]:
+        """The caller's own run first. Then short inputs, in which the padding weighs the most, and odd lengths."""
+        shapes = shapes_of(self.feed)
+        own, size = dimension.length(shapes) or 1, dimension.size_for(shapes) or 1
+        pairs = [(own, size), (2, max(4, min(size, 16))), (1, 4), (size // 2, size), (3, 4), (size - 1, size)]
+        pairs.append((own, dimension.sizes[-1]))
+        for number, pair in enumerate(pair for pair in dict.fromkeys(pairs) if 0 < pair[0] < pair[1]):
+            feeds = self.feeds_of_length(dimension, own, pair[0])
+            yield from ((*pair, feed) for feed in (feeds if number < THOROUGH_PAIRS else feeds[:2]))
+
+    def feeds_of_length(self, dimension: Dimension, own_length: int, length: int) -> list[Feed]:
+        own, padded = dimension.resized(self.feed, length), {place.input for place in dimension.places}
+        # Whole numbers beside the padded inputs are a rate, a length or the like, which must stay valid.
+        kept = {name: value for name, value in own.items() if name not in padded and value.dtype.kind in "iu"}
+        kept = {name: np.where(value == own_length, length, value).astype(value.dtype) for name, value in kept.items()}
+        own |= kept
+        usual, varied = (own | generate_inputs(self.model, shapes_of(own), varied) | kept for varied in (False, True))
+        masks = [name for name in own if is_mask(name) and name in padded]
+        floats: Arrays = {name: value for name, value in usual.items() if value.dtype.kind == "f" and name not in masks}
+        changes: list[Arrays] = [
+            {name: np.flip(varied[name]).copy() for name in masks},  # as when a tokenizer pads on the left
+            {name: np.asarray(-abs(value)) for name, value in floats.items()},
+            {name: np.asarray(-abs(value) / 1000) for name, value in floats.items()},
+            {name: np.asarray(abs(value) / 1000) for name, value in floats.items()},
+            {name: np.asarray(value * 30) for name, value in floats.items()},
+        ]
+        feeds = [usual, varied, *(usual | change for change in changes if change)]
+        return feeds if masks_a_whole_row(own) else [own, *feeds]
+
+
+def refused(dimension: Dimension, why: str, is_final: bool = True) -> Proof:
+    cure = f"Leave '{dimension.name}' out of `pad`, or export the model with a mask"
+    return Proof({}, f"Padding '{dimension.name}' {why}. {cure}.", is_final)
+
+
+def is_informative(expected: Any, actual: Any, is_output: bool) -> bool:
+    """A tensor from inside the model may hold the padding in any place. An output must come back in its own shape."""
+    if expected.shape != actual.shape:
+        return is_output
+    return bool(expected.size and (expected.dtype.kind != "f" or np.isfinite(expected).any()))
+
+
+def masks_a_whole_row(feed: Feed) -> bool:
+    """As when an input that is padded on the left is cut short. The answers then mean nothing, padded or not."""
+    return any(np.ndim(value) and not np.any(value, axis=-1).all() for name, value in feed.items() if is_mask(name))
+
+
+def axes_of(unpadded: Any, padded: Any, length: int, size: int) -> list[int]:
+    return [axis for axis, pair in enumerate(zip(unpadded.shape, padded.shape, strict=False)) if pair == (length, size)]

@@ -1,1 +1,0 @@
-"""cached_session(): entries that never change, and the sessions that run on them."""

@@ -1,0 +1,1 @@
+"""enable(), and what a library has asked of its session."""

@@ -1,0 +1,1 @@
+"""cached_session(): the model that sessions share, its loaded programs, and I/O binding."""

@@ -1,0 +1,1 @@
+"""Errors, files, locks, temporary folders and child processes. It knows no model and no provider."""
