@@ -1,6 +1,6 @@
 """Speed and memory, as ratios from one run: `python tests/benchmark.py [ROUNDS [PART...]]`.
 
-The parts are cpu, plugin and background. The last two are on the plugin that MXR_TEST_EP_LIBRARY names, or else the
+The parts are cpu, plugin and enable. The last two are on the plugin that MXR_TEST_EP_LIBRARY names, or else the
 stand-in. Every start is a new process, the contenders take turns, and each figure is a median.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 import psutil
-from support.harness import CPU, ROOT, SUPPORT, Backend, finish, spawn, standin
+from support.harness import CPU, ROOT, SUPPORT, Backend, finish, spawn, standin, wait_for
 
 sys.path.insert(0, str(ROOT))
 from support import models
@@ -42,28 +42,29 @@ def medians(rounds, *contenders):
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
-def show(what, top, bottom, target, unit="s"):
-    print(f"{what:<66}{top / bottom:6.2f}x   {top:.4g} / {bottom:.4g} {unit:<3} target: {target}", flush=True)
+def show(what, top, bottom, unit="s"):
+    print(f"{what:<76}{top / bottom:7.3f}x   {top:.4g} / {bottom:.4g} {unit}", flush=True)
 
 
 def cpu(folder, resnet, rounds):
-    start = measure("start", "cached", resnet, cache := folder / "cache")
+    start = measure("start", "cached", resnet, cache := folder / "cache", "", "imported")
     start()
     (saved,) = cache.glob("*/optimized.onnx")
     plain, unchecked, cached = medians(
-        5 * rounds, measure("plain_start", resnet), measure("plain_start", saved, "yes"), start
+        3 * rounds, measure("plain_start", resnet), measure("plain_start", saved, "yes"), start
     )
-    show("ResNet-50 on the CPU: no cache / a warm start", plain, cached, "none")
-    show("ResNet-50 on the CPU: a warm start / an unchecked load", cached, unchecked, 1.25)
+    show("ResNet-50 on the CPU: no cache / a warm start", plain, cached)
+    show("ResNet-50 on the CPU: a warm start / an unchecked load", cached, unchecked)
     hits, misses = measure("among_entries", folder / "many", 1000, 100)()
-    show("A hit among 1,000 entries / among 100", *hits, 1.1)
-    show("A miss among 1,000 entries / among 100", *misses, 2)
+    show("A hit among 1,000 entries / among 100", *hits)
+    show("A miss among 1,000 entries / among 100", *misses)
     large, small = (models.tables(folder / str(count) / "m.onnx", count, 25_000, filled=True) for count in (10, 1))
-    for what, target, unit in (("time", 10, "s"), ("heap", 1, "MB")):
+    for what, unit in (("time", "s"), ("heap", "MB")):
         figures = medians(rounds, *(measure("hit", what, model, cache) for model in (large, small)))
-        show(f"A hit's {what}: 1 GB / 0.1 GB of external data", *figures, target, unit)
+        show(f"A hit's {what}: 1 GB / 0.1 GB of external data", *figures, unit)
     figures = measure("opening_with_no_gpu", models.dense(folder / "tiny.onnx"))()
-    show("With no AMD GPU: opening a session after enable() / before", *figures, 1.05)
+    show("With no AMD GPU: opening a session after enable() / before", *figures)
+    show("With no AMD GPU: import mxr_cache and enable() / import onnxruntime", *measure("import_with_no_gpu")())
 
 
 def amd_backend(folder):
@@ -83,35 +84,47 @@ def plugin(folder, resnet, rounds):
 
     cold = medians(rounds // 3 + 1, start("cached", cold=True), start("unchecked", cold=True))
     warm = medians(2 * rounds, start("cached", cold=False), start("unchecked", cold=False))
-    show("ResNet-50: a warm start / an unchecked load", *warm, 1.1)
-    show("ResNet-50: what a cold start adds / 2.6 s and one load", cold[0] - cold[1], 2.6 + warm[1], 1)
-    show(
-        "conv with open dimensions: a run() / a plain session's",
-        *once("small_runs", models.conv(folder / "c.onnx")),
-        1.2,
-    )
-    minilm = shutil.copy(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
-    show("MiniLM: three sizes in turn / three pinned sessions", *once("sizes_in_turn", minilm), 1.05)
-    show(
-        "MiniLM: memory after 60 shapes / after the 4 that stay resident",
-        *once("memory_over_shapes", minilm),
-        1.15,
-        "MB",
-    )
+    show("ResNet-50: a warm start, with our import / an unchecked load", *warm)
+    show("ResNet-50: what a cold start adds to the compile / an unchecked load", cold[0] - cold[1], warm[1])
+    show("conv with open dimensions: a run() / a plain session's", *once("small_runs", models.conv(folder / "c.onnx")))
+    show("MiniLM: three sizes in turn / three pinned sessions", *once("sizes_in_turn", minilm(folder)))
+    show("MiniLM, resident=4: memory after 60 shapes / after 4", *once("memory_over_shapes", minilm(folder)), "MB")
 
 
-def background(folder, resnet, rounds):
-    amd, cache = amd_backend(folder).with_env(STANDIN_COMPILE_SECONDS=30), folder / "background"
-    at_once = measure("start", "at once", resnet, cache, amd.library, backend=amd, empty=cache)
-    first = medians(2 * rounds, at_once, measure("plain_start", resnet))
-    show("ResNet-50, empty cache, wait=False: the first answer / the CPU's", *first, 1.3)
-    during, after = measure("across_the_change", resnet, cache, amd.library, backend=amd, empty=cache)()
-    show("A run during the compile / a plain CPU run", *during, 1.3)
-    show("A run after the change / one of a warm cached_session()", *after, 1.02)
+def minilm(folder):
+    return shutil.copy(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
+
+
+def enable(folder, resnet, rounds):
+    amd, cache = amd_backend(folder), folder / "enabled"
+    slow = amd.with_env(STANDIN_COMPILE_BURN=30)
+
+    def on_empty_cache(name, model, *more, backend=amd):
+        return measure(name, model, cache, amd.library, *more, backend=backend, empty=cache)()
+
+    def first_answer():
+        taken = measure("start", "enabled", resnet, cache, amd.library, backend=amd, empty=cache)()
+        wait_for(
+            lambda: any(cache.glob("mxr-*/*.mxr")) and not list(cache.glob(".mxr-work/*"))
+        )  # the builder would slow the next one
+        return taken
+
+    first = medians(2 * rounds, first_answer, measure("plain_start", resnet))
+    show("ResNet-50, empty cache: the first answer, with our import / a CPU session's", *first)
+    figures = on_empty_cache("session_for_each_query", minilm(folder))
+    show("MiniLM, warm, a new session for each query: with enable() / without", *figures)
+    large = models.tables(folder / "large" / "m.onnx", 10, 25_000, filled=True)
+    on_empty_cache("second_opening", large)
+    figures = measure("second_opening", large, cache, amd.library, backend=amd)()
+    show("1 GB of weights, warm: a second opening / the first", *figures)
+    figures = on_empty_cache("memory_over_sessions", minilm(folder), backend=slow)
+    show("MiniLM: memory after 200 sessions during the compile / after 5", *figures, "MB")
+    figures = [on_empty_cache("compile_beside", resnet, is_busy, backend=slow) for is_busy in ("yes", "")]
+    show("A compile beside an application that keeps every core busy / beside an idle one", *figures)
 
 
 if __name__ == "__main__":
-    rounds, parts = int(sys.argv[1]) if sys.argv[1:] else 7, sys.argv[2:] or ["cpu", "plugin", "background"]
+    rounds, parts = int(sys.argv[1]) if sys.argv[1:] else 7, sys.argv[2:] or ["cpu", "plugin", "enable"]
     print(f"{processor_name()}, {psutil.cpu_count()} cores, onnxruntime {ort.__version__}, {rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch:
         build_resnet50(model := Path(scratch, "resnet.onnx"))

@@ -45,6 +45,7 @@ def pytest_runtest_protocol():
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     """Each test has a working directory of its own, and none of the developer's MIGraphX settings."""
+    harness.forget_shared_models()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STANDIN_GATE", str(tmp_path))
     monkeypatch.setenv("MXR_CACHE_DIR", str(tmp_path / "default cache"))

@@ -1,55 +1,58 @@
 """Choosing the library and the GPU for an application, with no more child processes than that needs."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 from mxr_cache.provider.discovery import libraries_of, library_of
 from mxr_cache.provider.environment import Options, child_environment
-from mxr_cache.provider.gpus import default_device, list_all_gpus, list_gpus, may_have_several_radeons
+from mxr_cache.provider.gpus import default_device, list_all_gpus, list_gpus
+from mxr_cache.provider.identity import plugin_checksums
+from mxr_cache.provider.machine import may_have_several_radeons
 from mxr_cache.provider.search import Search
-from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, DeviceRequest, Provider
+from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, Provider
 from mxr_cache.provider.trial import TRIAL_SECONDS, trial_of
 from mxr_cache.store.entry import Entry, Route
-from mxr_cache.store.key import plugin_checksums
 from mxr_cache.system.errors import KEYWORDS, Passing, UserError
-from mxr_cache.system.process import Children, Failure, NoChild, T, call_here
+from mxr_cache.system.process import Children, NoChild, T
 
 
-def call_in_child_or_here(call: Callable[[], T], why_not_here: str | None) -> T:
-    """In a child, or failing that in this process, unless there is a reason why not."""
-    try:
-        result = Children(child_environment(), TRIAL_SECONDS, "its limit of").call_in_child(call, "")
-    except NoChild:
-        result = Failure(f"{why_not_here}, and no child process can try it") if why_not_here else call_here(call)
-    if isinstance(result, Failure):
-        raise result.as_error()
-    return result
+def application_children() -> Children:
+    return Children(child_environment(), TRIAL_SECONDS, "its limit of")
 
 
-def list_in_child_or_here(plugin: Provider) -> list[Provider]:
+def require(children: Children, call: Callable[[], T], what: str, why_not_here: str | None) -> T:
+    """With a reason why not, the call is never made in this process."""
+
+    def refuse(_: NoChild) -> NoReturn:
+        raise UserError(f"{why_not_here}, and no child process can try it.")
+
+    return (replace(children, without_child=refuse) if why_not_here else children).require(call, what)
+
+
+def list_in_child(children: Children, plugin: Provider) -> list[Provider]:
     """A library of AMD's that this process has loaded stays loaded, and decides which GPUs it sees."""
-    if plugin.traits.name != "amdgpu":
-        return list_gpus(plugin)
     why_not_here = None if plugin.visible is None else "HIP has chosen its GPUs"
-    return call_in_child_or_here(partial(list_gpus, plugin), why_not_here)
+    return require(children, partial(list_gpus, plugin), "loading the plugin", why_not_here)
 
 
-def prove_in_child_or_here(options: Options, gpu: Provider) -> None:
-    if gpu.doubtful:
+def try_in_child(children: Children, options: Options, gpu: Provider) -> None:
+    if gpu.traits.name == "amdgpu":
         is_risky = gpu.traits == AMDGPU_EP and gpu.adapter
         why_not_here = "amdgpu-ep can abort the process on this adapter" if is_risky else None
-        call_in_child_or_here(trial_of(gpu, options), why_not_here)
+        require(children, trial_of(gpu, options), "trying the GPU", why_not_here)
 
 
 class GpuChoice:
     """The search for a provider, which is made once however many sessions ask for it."""
 
-    def __init__(self, wanted: DeviceRequest, options: Options) -> None:
-        self.search, self.options = Search(wanted), options
+    def __init__(self, search: Search, options: Options) -> None:
+        self.search, self.options = search, options
         self.outcome: Provider | UserError | None = None
         self.locks: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a held lock
 
@@ -57,16 +60,27 @@ class GpuChoice:
         """With a plugin, this takes a child process or more. Raises UserError."""
         with self.locks.setdefault(os.getpid(), threading.Lock()):
             try:
-                prove = partial(prove_in_child_or_here, self.options)
-                self.outcome = self.outcome or self.search.choose(list_in_child_or_here, prove)
+                self.outcome = self.outcome or copy.deepcopy(self.search).choose(self.list_gpus, self.try_gpu)
             except Passing:
-                self.search = Search(self.search.wanted)
                 raise
             except UserError as error:
                 self.outcome = error
         if isinstance(self.outcome, UserError):
             raise UserError(self.outcome)
         return self.outcome
+
+    def list_gpus(self, plugin: Provider) -> list[Provider]:
+        return list_in_child(application_children(), plugin) if plugin.traits.name == "amdgpu" else list_gpus(plugin)
+
+    def try_gpu(self, gpu: Provider) -> None:
+        if gpu.doubtful:
+            try_in_child(application_children(), self.options, gpu)
+
+    def known_provider(self, entries: Iterable[Entry]) -> Provider | None:
+        """None where only a search with child processes can tell."""
+        if not self.search.plugins or isinstance(self.outcome, Provider):
+            return self.provider()
+        return remembered_gpu(self.search, entries)
 
 
 def route_to(gpu: Provider) -> Route | None:
@@ -115,7 +129,7 @@ def follow(route: Route, library: Provider, device: int | None) -> Provider | No
     is_unranked = device is None and route.default_device is None  # so only a list of every GPU can rank it
     may_hide_a_card = is_unranked and (route.number or route.visible is not None or may_have_several_radeons())
     if library.traits == MIGRAPHX_EP and (may_be_dropped or may_hide_a_card):
-        gpus = list_all_gpus(library, list_in_child_or_here)
+        gpus = list_all_gpus(library, partial(list_in_child, application_children()))
     else:
         gpus = list_gpus(replace(library, visible=route.visible))
     if is_unranked and default_device(gpus) != route.number:
@@ -127,6 +141,7 @@ def follow(route: Route, library: Provider, device: int | None) -> Provider | No
         is_same = gpu.adapter == route.adapter if gpu.gpu and gpu.gpu.adapter is not None else gpu.index == route.number
         if is_same:
             if gpu.traits == AMDGPU_EP and gpu.position not in (0, route.position):
-                prove_in_child_or_here({}, gpu)  # releases before 2610 serve only the GPU that they list first
+                # Releases before 2610 serve only the GPU that they list first.
+                try_in_child(application_children(), {}, gpu)
             return replace(gpu, index=route.number, default_device=route.default_device, substitute_for=substitute_for)
     return None

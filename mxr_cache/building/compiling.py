@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from mxr_cache.building.verify import ON_THE_CPU, Verified, Verifier
 from mxr_cache.graph.inputs import describe_shapes
 from mxr_cache.graph.model import ModelFile, describe_model, size_of
 from mxr_cache.provider.advice import advise, crash_beside_cpu, loop_cure
-from mxr_cache.provider.environment import child_environment
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.sessions import Placement, open_in, placement, provider_path
 from mxr_cache.provider.setup import CPU
@@ -31,8 +30,9 @@ from mxr_cache.system.errors import (
     one_line,
     symptoms,
 )
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import backdate, digest, list_files, matching
-from mxr_cache.system.process import Children, Failure, NoChild, call_here, child_command, report_progress
+from mxr_cache.system.process import NoChild, call_here, can_start_children, report_progress
 
 
 @dataclass(frozen=True)
@@ -138,24 +138,17 @@ def run_job(request: Request, job: Job) -> Built:
 
 def runs_here(request: Request, verifier: Verifier) -> bool:
     """The CPU provider is done sooner than a child has started."""
-    return verifier.setup.traits == CPU and request.wait and not request.timeout
-
-
-def children_for(request: Request) -> Children:
-    environment = child_environment(request.variables)
-    return Children(environment, request.timeout, request.argument_names.timeout, not request.wait, request.show_time)
+    return verifier.setup.traits == CPU and not request.timeout
 
 
 def call_somewhere(request: Request, job: Job) -> Built | Failure:
-    if not runs_here(request, job.verifier):
-        try:
-            return children_for(request).call_in_child(partial(compile_and_check, job), "Compiling")
-        except NoChild as why:
-            if not request.wait:
-                raise Uncacheable(str(why)) from None
-            untimed = ", and `timeout` is not enforced" if request.timeout else ""
-            request.warn(f"{why}, so it compiles in this process: a crash ends it{untimed}")
-    return call_here(partial(compile_and_check, job))
+    def warn(why: NoChild) -> nullcontext[None]:
+        untimed = ", and `timeout` is not enforced" if request.timeout else ""
+        request.warn(f"{why}, so it compiles in this process: a crash ends it{untimed}")
+        return nullcontext()
+
+    call = partial(compile_and_check, job)
+    return call_here(call) if runs_here(request, job.verifier) else request.children(warn).call(call, "Compiling")
 
 
 def can_save_more(folder: Path, model: ModelFile) -> bool:
@@ -199,7 +192,7 @@ def uninterrupted(request: Request, verifier: Verifier) -> Iterator[None]:
     """Ctrl-C ends a child at once. A compile in this process finishes first, so let it be stored, and raise then."""
     pressed: list[object] = []
     with ExitStack() as undo:
-        is_here = runs_here(request, verifier) or not child_command()
+        is_here = runs_here(request, verifier) or not can_start_children()
         if is_here and signal.getsignal(signal.SIGINT) == signal.default_int_handler:
             with suppress(ValueError):  # only the main thread may, and only that one is interrupted
                 earlier = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))

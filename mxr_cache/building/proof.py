@@ -1,5 +1,6 @@
 """Proving that padding leaves a model's answers alone: the CPU padded against the CPU unpadded, within rounding."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxr_cache.graph.compare import Arrays, Tolerance, compare_arrays
+from mxr_cache.graph.compare import Arrays, Tolerance, compare, compare_arrays
 from mxr_cache.graph.dataflow import scores_behind
-from mxr_cache.graph.feeds import shapes_of
+from mxr_cache.graph.feeds import Feed, shapes_of
 from mxr_cache.graph.inputs import generate_inputs, is_mask
 from mxr_cache.graph.model import Model, ModelFile, parse_model
-from mxr_cache.graph.padding import CutAxes, Dimension, cut_back
-from mxr_cache.provider.reference import Feed, open_changed, plain_cpu, run_if_possible
+from mxr_cache.graph.padding import BATCH, GIVEN, CutAxes, Dimension, cut_back
+from mxr_cache.provider.reference import CpuReference, open_changed, plain_cpu, run_if_possible
+from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.setup import Setup
 from mxr_cache.system.errors import one_line
 
 ROUNDING = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # the relative error that is allowed, by the bytes of a floating-point number
-THOROUGH_PAIRS = 3  # of lengths and sizes, which get every kind of input. The others get two
 
 
 class Proof(NamedTuple):
@@ -62,7 +63,7 @@ class Prover:
                 (actual,) = cut_back([name], [padded[name]], length, cut_axes)
                 if not is_informative(expected[name], actual, name in outputs):
                     continue
-                match = compare_arrays(name, expected[name], actual, Tolerance(half=self.model.half, noise=ROUNDING))
+                match = compare_arrays(name, expected[name], actual, self.tolerance)
                 if match.verdict == "different":
                     return refused(dimension, f"from {length} to {size} changes the model's answers: {match.why}")
                 seen[name, length].add(actual.tobytes())
@@ -72,17 +73,39 @@ class Prover:
             if scores.get(name) not in moved:
                 why = f"the CPU gave no numbers for '{name}' that move with the inputs, padded and unpadded"
                 return refused(dimension, f"cannot be checked, since {why}", False)
+        if dimension.kind == BATCH and any(cut_axes.get(name) != [0] for name in outputs):
+            return refused(dimension, "is not automatic, since it does not lead every output")
         return Proof({name: axes for name, axes in cut_axes.items() if name in outputs})
 
     def trials(self, dimension: Dimension) -> Iterator[tuple[int, int, Feed]]:
-        """The caller's own run first. Then short inputs, in which the padding weighs the most, and odd lengths."""
+        """The caller's own run, and short inputs, in which the padding weighs the most. Large ones get few kinds."""
         shapes = shapes_of(self.feed)
         own, size = dimension.length(shapes) or 1, dimension.size_for(shapes) or 1
-        pairs = [(own, size), (2, max(4, min(size, 16))), (1, 4), (size // 2, size), (3, 4), (size - 1, size)]
-        pairs.append((own, dimension.sizes[-1]))
-        for number, pair in enumerate(pair for pair in dict.fromkeys(pairs) if 0 < pair[0] < pair[1]):
-            feeds = self.feeds_of_length(dimension, own, pair[0])
-            yield from ((*pair, feed) for feed in (feeds if number < THOROUGH_PAIRS else feeds[:2]))
+        thorough, brief = [(1, 4), (2, max(4, min(size, 16)))], [(3, 4), (min(own, size - 1), size)]
+        if dimension.kind == GIVEN:
+            thorough, brief = [(own, size), *thorough], [*brief, (size // 2, size), (own, dimension.sizes[-1])]
+        for pair in dict.fromkeys(thorough + brief):
+            if 0 < pair[0] < pair[1]:
+                feeds = list(filter(dimension.suits, self.feeds_of_length(dimension, own, pair[0])))
+                yield from ((*pair, feed) for feed in (feeds if pair in thorough else feeds[:2]))
+
+    def largest_size(self, dimension: Dimension, axes: CutAxes, wished: int) -> int:
+        """Up to the wished one, at which the caller's run still gives its answers: a model may take only so many."""
+        session = CpuReference(self.model, self.file, self.setup, self.dims).session
+        length, expected = dimension.length(shapes_of(self.feed)) or 1, run_to_arrays(session, self.feed)
+
+        def is_too_large(size: int) -> bool:
+            padded = run_if_possible(lambda: session, dimension.resized(self.feed, size))
+            actual = padded and dict(zip(padded, cut_back(padded, list(padded.values()), length, axes), strict=True))
+            return not actual or compare(expected, actual, self.tolerance).verdict == "different"
+
+        if not is_too_large(wished):
+            return wished
+        return length + bisect.bisect_left(range(length + 1, wished), True, key=is_too_large)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(half=self.model.half, noise=ROUNDING)
 
     def feeds_of_length(self, dimension: Dimension, own_length: int, length: int) -> list[Feed]:
         own, padded = dimension.resized(self.feed, length), {place.input for place in dimension.places}

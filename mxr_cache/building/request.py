@@ -3,21 +3,21 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import platformdirs
 
 from mxr_cache.graph.model import ModelFile, describe_model
-from mxr_cache.provider.environment import Options, program_variables
+from mxr_cache.provider.environment import Options, child_environment, program_variables
 from mxr_cache.provider.setup import LEVELS, PROVIDERS, DeviceRequest, Provider, Setup, make_setup
 from mxr_cache.system.errors import KEYWORDS, ArgumentNames, UserError, log, printable
 from mxr_cache.system.files import absolute, path_from_variable
+from mxr_cache.system.process import Children, NoChild
 
 DEFAULT_MAX_BYTES = 10 * 10**9  # in the default folder
 HARMLESS_SETTINGS = (
@@ -41,6 +41,8 @@ class Request:
     resident: int | None = None
     wait: bool = True
     pad: dict[str, list[int]] = field(default_factory=dict)
+    pads_automatically: bool = False  # the batch and the sequence, where `pad` does not name them
+    falls_back: bool = False  # the CPU answers whatever the GPU does not
     variables: Options = field(default_factory=program_variables)  # as they were at the call
     must_store: bool = False  # an error, where a session would else go on uncached
     show_time: bool = False  # of a compile, on the terminal
@@ -52,6 +54,10 @@ class Request:
     def setup(self, provider: Provider) -> Setup:
         setup = make_setup(provider, self.options, self.optimization)
         return replace(setup, settings=self.settings, variables=self.variables)
+
+    def children(self, without_child: Callable[[NoChild], AbstractContextManager[object]] = nullcontext) -> Children:
+        environment = child_environment(self.variables)
+        return Children(environment, self.timeout, self.argument_names.timeout, self.show_time, without_child)
 
     def log(self, level: int, text: str) -> None:
         log.log(level, "%s", printable(f"{text} [{describe_model(self.model)}]"))
@@ -97,7 +103,9 @@ def check_request(
         timeout=None if timeout is None else seconds_argument("timeout", timeout),
         resident=None if resident is None else count_argument("resident", resident, least=1),
         wait=bool(wait),
-        pad={name: sizes_argument(f"pad[{name!r}]", sizes) for name, sizes in mapping_argument("pad", pad).items()},
+        pad={name: sizes_argument(f"pad[{name!r}]", sizes) for name, sizes in pad_argument(pad).items()},
+        pads_automatically=isinstance(pad, str),
+        falls_back=not wait,
     )
     for name in request.pad.keys() & request.dims.keys():
         raise UserError(f"The dimension '{name}' is in both `dims` and `pad`. Pin it or pad it.")
@@ -107,6 +115,8 @@ def check_request(
 def default_folder() -> Path:
     if named := path_from_variable("MXR_CACHE_DIR"):
         return named
+    import platformdirs
+
     folder = platformdirs.user_cache_path() / "mxr-cache"
     if sys.platform != "win32" and os.path.exists(folder) and folder.stat().st_uid != os.geteuid():
         raise UserError(f"The default cache folder {folder} belongs to another user. Set MXR_CACHE_DIR to your own.")
@@ -152,6 +162,12 @@ def mapping_argument(keyword: str, value: Any) -> dict[str, Any]:
         if all(isinstance(name, str) for name in mapping):
             return mapping
     raise UserError(f"`{keyword}` must be a dict with names as its keys, not {value!r}.")
+
+
+def pad_argument(value: object) -> dict[str, Any]:
+    if isinstance(value, str) and value.strip().lower() != "auto":
+        raise UserError(f'`pad` cannot be {value!r}. Give "auto", or a dict such as {{"sequence_length": [16, 64]}}.')
+    return {} if isinstance(value, str) else mapping_argument("pad", value)
 
 
 def settings_argument(value: object) -> dict[str, Any]:

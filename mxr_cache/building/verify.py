@@ -9,12 +9,12 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from mxr_cache.graph.compare import Arrays
-from mxr_cache.graph.feeds import Inputs
+from mxr_cache.graph.feeds import Feed, Inputs
 from mxr_cache.graph.inputs import generate_inputs, partial_mask
 from mxr_cache.graph.limits import Unfit, find_unfit
 from mxr_cache.graph.model import Model, ModelFile, parse_model
 from mxr_cache.provider.advice import loop_cure
-from mxr_cache.provider.reference import CpuReference, Feed
+from mxr_cache.provider.reference import CpuReference
 from mxr_cache.provider.running import NARROW_FLOAT, run_to_arrays
 from mxr_cache.provider.sessions import Placement, placement
 from mxr_cache.provider.setup import Setup

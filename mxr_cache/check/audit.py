@@ -14,8 +14,8 @@ from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.setup import MIGRAPHX_EP, Setup
 from mxr_cache.store.manage import is_entry
 from mxr_cache.system.errors import UserError, log
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import backdate, copy_files, list_files
-from mxr_cache.system.process import Failure
 from mxr_cache.system.temporary import TemporaryFolder
 
 

@@ -4,11 +4,13 @@ import argparse
 import logging
 import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from mxr_cache.building.choosing import list_in_child, try_in_child
 from mxr_cache.check.audit import locate_cache, read_cache, require_loadable
 from mxr_cache.check.measure import Job
 from mxr_cache.check.modes import choose_modes
@@ -24,10 +26,10 @@ from mxr_cache.provider.discovery import ready_package
 from mxr_cache.provider.environment import CACHE_VARIABLE, child_environment, variables
 from mxr_cache.provider.search import Search
 from mxr_cache.provider.setup import CPU, DeviceRequest, Setup, make_setup
-from mxr_cache.provider.trial import TRIAL_SECONDS, list_in_child, prove_in_child
+from mxr_cache.provider.trial import TRIAL_SECONDS
 from mxr_cache.system.errors import UserError, log, say
 from mxr_cache.system.files import Watch, short_path
-from mxr_cache.system.process import Children
+from mxr_cache.system.process import Children, NoChild
 from mxr_cache.system.temporary import TemporaryFolder, sweep
 
 RETRY_INSTALL = (
@@ -71,7 +73,7 @@ def choose_setup(flags: argparse.Namespace, children: Children, found: Findings)
     if flags.install_ep:
         install_package(children)
     brief = replace(children, timeout=flags.timeout or TRIAL_SECONDS)
-    provider = Search(wanted).choose(partial(list_in_child, brief), partial(prove_in_child, brief, options))
+    provider = Search(wanted).choose(partial(list_in_child, brief), partial(try_in_child, brief, options))
     found.setup = setup = make_setup(provider, options, flags.optimization)
     if not cache:
         return setup, None
@@ -120,6 +122,16 @@ def make_plan(flags: argparse.Namespace, children: Children, scratch: Path, work
     return Plan(job, model, modes, audit, tolerance, children, work, flags.out_dir, watch)
 
 
+@contextmanager
+def as_if_new(environment: dict[str, str], why: NoChild) -> Iterator[None]:
+    """This process, with a child's environment. That and the working directory are then put back."""
+    from unittest.mock import patch
+
+    log.warning("%s, so every start shares this process: a crash ends it, and nothing times out.", why)
+    with patch.dict(os.environ, environment, clear=True), chdir("."):
+        yield
+
+
 def check(flags: argparse.Namespace, found: Findings) -> None:
     """Fill in the findings, or raise if nothing could be checked."""
     sweep()
@@ -135,7 +147,7 @@ def check(flags: argparse.Namespace, found: Findings) -> None:
                 raise UserError(f"--out-dir cannot be written: {error}. Choose another folder.") from error
         # AMD's plugin loads every embedded program through one fixed name in the temporary folder.
         environment = child_environment() | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), short_path(scratch))
-        children = Children(environment, flags.timeout, show_time=True)
+        children = Children(environment, flags.timeout, show_time=True, without_child=partial(as_if_new, environment))
         plan = make_plan(flags, children, scratch, work, found)
         found.early_notes = len(found.notes)
         run_plan(plan, found)

@@ -11,17 +11,19 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
+from mxr_cache.building.choosing import GpuChoice
 from mxr_cache.building.request import Request
 from mxr_cache.check.probes import probes
 from mxr_cache.graph.compare import Arrays, same_bits
 from mxr_cache.graph.model import Input, Model
 from mxr_cache.provider.advice import advise
 from mxr_cache.provider.reference import CpuReference, Judgement, run_if_possible
+from mxr_cache.provider.search import Search
 from mxr_cache.provider.sessions import Placement, choose_device, name_outputs, placement, start_session
-from mxr_cache.provider.setup import Setup
-from mxr_cache.session.opening import as_session, open_runner
+from mxr_cache.provider.setup import DeviceRequest, Setup
+from mxr_cache.session.opening import as_session, open_model
 from mxr_cache.system.files import Files, absolute, list_files
-from mxr_cache.system.process import child_command, keep_until_exit, report_progress
+from mxr_cache.system.process import can_start_children, keep_until_exit, report_progress
 
 
 @dataclass(frozen=True)
@@ -62,21 +64,23 @@ class Start:
 
 def measure(job: Job) -> Start:
     """One start. It runs inside its folder, so that the only path that the provider has to parse is "."."""
-    feed, runner = job.feed, None
+    feed, shared = job.feed, None
     choose_device(job.setup.provider)  # registering is not timed
     os.chdir(job.folder)
     began = time.perf_counter()
     if job.mode == "safe":
         request = Request(job.model, absolute("."), options=job.setup.options, dims=job.dims)
-        runner = open_runner(replace(request, optimization=job.setup.optimization), None, job.setup.provider)
-        session = as_session(runner)
+        choice = GpuChoice(Search(DeviceRequest("cpu")), {})
+        choice.outcome = job.setup.provider  # the checker has chosen already
+        shared = open_model(replace(request, optimization=job.setup.optimization), choice)
+        session = as_session(shared, shared.request)
     else:
         session = start_session(job.setup, job.model.read_bytes() if job.from_bytes else job.model, job.dims, job.mode)
     create_s = time.perf_counter() - began
-    if child_command():  # then this is a child, where a crash in the destructor should come after the results
+    if can_start_children():  # then this is a child, where a crash in the destructor should come after the results
         keep_until_exit(session)
     created = list_files(job.folder)
-    if not runner:  # with open dimensions, cached_session() has no session before its first run
+    if not shared:  # with open dimensions, cached_session() has no session before its first run
         report_progress(placement(session, job.setup.traits))  # after a crash, this tells how far the start got
     began = time.perf_counter()
     values = session.run(None, feed)
@@ -86,8 +90,10 @@ def measure(job: Job) -> Start:
         again = outputs  # one copy to send
     placed = placement(session, job.setup.traits)
     start = Start(create_s, first_run_s, placed, outputs, again, created=created, files=list_files(job.folder))
-    if runner:
-        start = replace(start, hit=not runner.lookup.compiles, why_uncached=runner.lookup.why_uncached)
+    if shared:
+        catalog = shared.scheduler.connect().catalog
+        shared.usage.unsaved.clear()  # a check is no use
+        start = replace(start, hit=not catalog.compiles, why_uncached=catalog.why_uncached)
     if job.probed:
         start = replace(
             start, probed=tuple(run_if_possible(lambda: session, probe) for probe in probes(feed, job.probed))

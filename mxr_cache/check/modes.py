@@ -6,8 +6,8 @@ from mxr_cache.provider.advice import get_migraphx
 from mxr_cache.provider.modes import DEFAULT_MODES, MODES, Mode
 from mxr_cache.provider.setup import Traits
 from mxr_cache.system.errors import Symptom, symptoms
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import matching
-from mxr_cache.system.process import Failure
 
 
 def modes_of(traits: Traits) -> list[str]:

@@ -14,8 +14,9 @@ from mxr_cache.provider.advice import crash_beside_cpu
 from mxr_cache.provider.sessions import Placement
 from mxr_cache.provider.setup import Setup
 from mxr_cache.system.errors import log, say
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import Watch
-from mxr_cache.system.process import Children, Failure
+from mxr_cache.system.process import Children
 
 
 class Audit(NamedTuple):

@@ -12,7 +12,7 @@ from mxr_cache.graph.compare import Match
 from mxr_cache.graph.inputs import describe_shapes
 from mxr_cache.provider.advice import get_migraphx
 from mxr_cache.provider.environment import processor_name, program_variables
-from mxr_cache.provider.gpus import driver_version
+from mxr_cache.provider.machine import driver_version
 from mxr_cache.provider.setup import CPU, MIGRAPHX_EP, Gpu, Provider
 from mxr_cache.system.errors import printable
 from mxr_cache.system.files import describe_size

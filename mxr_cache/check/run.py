@@ -15,8 +15,8 @@ from mxr_cache.graph.inputs import describe_shapes
 from mxr_cache.provider.advice import UPDATE_PACKAGE, advise
 from mxr_cache.provider.setup import CPU
 from mxr_cache.system.errors import Symptom, UserError, log, say, symptoms
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import backdate, list_files, matching
-from mxr_cache.system.process import Failure
 
 
 def run_plan(plan: Plan, found: Findings) -> None:

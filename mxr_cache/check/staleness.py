@@ -11,8 +11,8 @@ from mxr_cache.graph.compare import KERNEL_NOISE, Array, Match, Tolerance, preci
 from mxr_cache.provider.advice import advise
 from mxr_cache.provider.modes import Mode
 from mxr_cache.system.errors import Symptom, symptoms
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import matching
-from mxr_cache.system.process import Failure
 
 NO_ENTRY = "has no entry for this model and shape"
 

@@ -11,8 +11,8 @@ from mxr_cache.graph.model import Model
 from mxr_cache.provider.advice import advise
 from mxr_cache.provider.modes import Mode
 from mxr_cache.provider.setup import CPU, Setup
+from mxr_cache.system.failure import Failure
 from mxr_cache.system.files import Files, matching
-from mxr_cache.system.process import Failure
 
 ON_THE_CPU = "ran on the CPU: the provider took no node. Check that it supports the model's operators."
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from mxr_cache.building.choosing import GpuChoice
 from mxr_cache.building.request import DEFAULT_MAX_BYTES, Request, default_folder
 from mxr_cache.check.checker import Notes, install_package
 from mxr_cache.graph.compare import Arrays
@@ -15,7 +14,7 @@ from mxr_cache.graph.inputs import describe_shapes, make_inputs
 from mxr_cache.graph.model import Model, read_source_model
 from mxr_cache.provider.environment import child_environment
 from mxr_cache.provider.setup import DeviceRequest
-from mxr_cache.session.opening import as_session, open_runner
+from mxr_cache.session.opening import as_session, open_model
 from mxr_cache.store.key import PROGRAM
 from mxr_cache.store.manage import open_store, remove_entries, rows
 from mxr_cache.system.errors import log, printable, say
@@ -96,13 +95,13 @@ def feeds_to_warm(model: Model, flags: argparse.Namespace) -> Iterator[Arrays]:
 
 
 def compile_each(request: Request, feeds: list[Arrays]) -> Iterator[dict[str, Any]]:
-    session, counted = None, 0
+    model, counted = None, 0
     for number, feed in enumerate(feeds, 1):
         say(f"[{number}/{len(feeds)}] {describe_shapes(shapes_of(feed))}...")
-        if not session:  # with fixed shapes, this is what compiles
-            runner = open_runner(request, GpuChoice(request.wanted, request.options))
-            session = as_session(runner)
-        if runner.lookup.has_shapes and (runner.fixed_shapes is None or not runner.resident):
-            session.run(None, feed)
-        yield {"shapes": shapes_of(feed), "compiled": runner.lookup.compiles > counted}
-        counted = runner.lookup.compiles
+        model = model or open_model(request)  # with fixed shapes, this is what compiles
+        if model.scheduler.depends_on_shapes and (model.scheduler.fixed is None or not model.latest):
+            as_session(model, request).run(None, feed)
+            model.usage.unsaved.clear()  # that was no use
+        compiles = model.scheduler.connect().catalog.compiles
+        yield {"shapes": shapes_of(feed), "compiled": compiles > counted}
+        counted = compiles

@@ -12,8 +12,13 @@ from mxr_cache.provider.advice import advise
 from mxr_cache.system.errors import UserError, printable, say
 
 
+def main(argv: list[str] | None = None) -> int:
+    """Run the checker or a command with these arguments, or else the command line's. Returns the exit code."""
+    return run(argv)
+
+
 def run(argv: list[str] | None = None, download: bool = True) -> int:
-    """Returns the exit code. `download` says whether a missing resnet50.onnx may be fetched."""
+    """`download` says whether a missing resnet50.onnx may be fetched."""
     argv = sys.argv[1:] if argv is None else argv
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

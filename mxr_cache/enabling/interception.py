@@ -1,7 +1,8 @@
-"""enable(): every new InferenceSession of the process runs on the AMD GPU, through the cache."""
+"""What stands between the libraries and onnxruntime after enable()."""
 
 import functools
 import inspect
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -10,21 +11,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 from onnxruntime.capi.onnxruntime_pybind11_state import SessionOptions
 
 from mxr_cache.building.choosing import GpuChoice
-from mxr_cache.building.request import Request, check_request
+from mxr_cache.building.request import HARMLESS_SETTINGS, Request, check_request
 from mxr_cache.enabling.carry_over import Calls, asked_providers, carry_over, copy_of
+from mxr_cache.enabling.device_tensors import DeviceTensors
+from mxr_cache.graph.model import ModelFile, describe_model
+from mxr_cache.provider.discovery import listed_devices
 from mxr_cache.provider.environment import program_variables
-from mxr_cache.provider.gpus import may_have_radeon
+from mxr_cache.provider.machine import NO_RADEON, may_have_radeon
+from mxr_cache.provider.search import Search
 from mxr_cache.provider.sessions import OWN_SESSION
 from mxr_cache.provider.setup import AMDGPU_EP, CPU, MIGRAPHX_EP, Provider
 from mxr_cache.session.handle import CachedSession
-from mxr_cache.session.lookup import Lookup
-from mxr_cache.session.opening import make_runner
-from mxr_cache.session.runner import Runner
-from mxr_cache.system.errors import UserError, one_line
+from mxr_cache.session.shared import CpuOpener, SharedModel
+from mxr_cache.session.sharing import shared_models
+from mxr_cache.system.errors import UserError, log, one_line, printable
 from mxr_cache.system.files import absolute
 from mxr_cache.system.forks import kept_in_forks
 
@@ -39,6 +44,7 @@ class Rule:
     request: Request  # for any model
     given: set[str]  # the keywords that enable() was called with
     choice: GpuChoice
+    pad_names_seen: set[str] = field(default_factory=set)  # in a model, or in a warning
 
     def covers(self, model: object) -> bool:
         if isinstance(model, str | os.PathLike):
@@ -46,18 +52,33 @@ class Rule:
         return self.patterns is None and isinstance(model, bytes)
 
     @property
-    def has_no_gpu(self) -> bool:
+    def why_no_gpu(self) -> str | None:
         outcome = self.choice.outcome
-        return isinstance(outcome, UserError) or (isinstance(outcome, Provider) and outcome.traits == CPU)
+        if isinstance(outcome, Provider):
+            return (outcome.fallback_reason or "the provider is the CPU") if outcome.traits == CPU else None
+        return one_line(outcome) if outcome else None
+
+    def open_model(self, request: Request, cpu: CpuOpener) -> SharedModel:
+        model = SharedModel(request, self.choice, cpu)
+        if request.wait and (provider := model.scheduler.provider or self.choice.provider()).traits == CPU:
+            raise UserError(provider.fallback_reason)
+        model.start(cpu)
+        names = model.signature.dim_names
+        for name in request.pad.keys() - self.pad_names_seen - {*names} if names else ():
+            request.warn(f"`pad` names '{name}', but this model's open dimensions are {', '.join(names)}")
+        self.pad_names_seen.update(request.pad if names else ())
+        return model
 
 
 @dataclass
 class Interception:
-    """What stands between the libraries and onnxruntime. There is one in a process, from the first enable()."""
+    """There is one in a process, from the first enable()."""
 
     open_as_asked: Callable[..., None] = Session.__init__
     rules: list[Rule] = field(default_factory=list)
     calls: "weakref.WeakKeyDictionary[Any, Calls]" = field(default_factory=weakref.WeakKeyDictionary)
+    left_alone: dict[str, str] = field(default_factory=dict)  # why, by model
+    tensors: DeviceTensors = field(default_factory=DeviceTensors)
 
     def install(self) -> None:
         """On the classes themselves, so that it also holds for a library that has imported them already."""
@@ -68,6 +89,7 @@ class Interception:
             if OWN_SESSION.get() or not self.take_over(session, *arguments, **keywords):
                 self.open_as_asked(session, *arguments, **keywords)
 
+        self.tensors.install()
         Session.__init__, Session.__getattr__ = init, attribute_of_cached
         for name in vars(CachedSession):
             if not name.startswith("_") and hasattr(Session, name):
@@ -100,29 +122,56 @@ class Interception:
         rule = next((rule for rule in reversed(self.rules) if rule.covers(path_or_bytes)), None)
         asked = asked_providers(providers, provider_options)
         calls = self.calls.get(sess_options) if isinstance(sess_options, SessionOptions) else []
-        chose_device = any(name.startswith(CHOOSES_PROVIDER) for name, _ in calls or ())
-        if not rule or rule.has_no_gpu or asked is None or not asked.keys() <= TAKEN_OVER or chose_device:
+        if asked is None or not isinstance(path_or_bytes, str | os.PathLike | bytes):
             return False
-        model = path_or_bytes if isinstance(path_or_bytes, bytes) else absolute(path_or_bytes)
-        request = replace(rule.request, model=model, variables=program_variables())
+        model: ModelFile = path_or_bytes if isinstance(path_or_bytes, bytes) else absolute(path_or_bytes)
+        if not rule or (why := rule.why_no_gpu or other_accelerator(asked, calls or [])):
+            self.leave_alone(model, logging.INFO, why if rule else "no pattern of `models` matches it")
+            return False
+        on_cpu = [(CPU.ep_name, asked.get(CPU.ep_name, {}))]
 
-        def open_on_cpu() -> Session:
+        def open_on_cpu(file: ModelFile) -> Session:
             plain = object.__new__(Session)
-            on_cpu = [(CPU.ep_name, asked.get(CPU.ep_name, {}))]
-            lookup.source.use(lambda file: self.open_as_asked(plain, file, settings, on_cpu, **others))
+            self.open_as_asked(plain, file, settings, on_cpu, **others)
             return kept_in_forks(plain)
 
         try:
+            request = replace(rule.request, model=model, variables=program_variables())
             request = carry_over(request, rule.given, sess_options or SessionOptions(), calls, asked, others)
             settings = sess_options and copy_of(sess_options, calls or [])
-            lookup = Lookup(request, rule.choice)
-            setattr(session, CACHED, CachedSession(start_runner(lookup, open_on_cpu)))
+            own_settings = settings and [
+                getattr(settings, name) for name in (*HARMLESS_SETTINGS, "graph_optimization_level")
+            ]
+            cpu = CpuOpener(repr([own_settings, calls, on_cpu, others]), open_on_cpu)
+            shared = shared_models(os.getpid()).get(request, lambda: rule.open_model(request, cpu))
+            setattr(session, CACHED, CachedSession(shared, cpu, request.settings))
+            self.tensors.find_gpu = functools.partial(gpu_of, rule.choice, weakref.ref(shared))
             return True
         except Exception as error:  # onnxruntime's errors have no common base
             why = one_line(error)
         self.open_as_asked(session, path_or_bytes, sess_options, providers, provider_options, **others)
-        request.warn(f"This session is left as its library asked for it: {why}")  # unless that has raised
+        self.leave_alone(model, logging.WARNING, why)  # unless that has raised
         return True
+
+    def leave_alone(self, model: ModelFile, level: int, why: object) -> None:
+        self.left_alone[describe_model(model)] = str(why)
+        log.log(
+            level, "%s", printable(f"This session is left as its library asked for it: {why} [{describe_model(model)}]")
+        )
+
+
+def other_accelerator(asked: Iterable[str], calls: Calls) -> str | None:
+    """Libraries name providers in hope. One that this onnxruntime lacks would be skipped, and so does not count."""
+    if any(name.startswith(CHOOSES_PROVIDER) for name, _ in calls):
+        return "its SessionOptions chooses a provider"
+    others = [name for name in asked if name not in TAKEN_OVER]
+    available = {*ort.get_available_providers(), *(entry.ep_name for entry in listed_devices())} if others else set()
+    return next((f"it asks for {name}" for name in others if name in available), None)
+
+
+def gpu_of(choice: GpuChoice, model: "weakref.ref[SharedModel]") -> Provider:
+    shared = model()
+    return (shared and shared.scheduler.provider) or choice.provider()
 
 
 def forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,18 +192,6 @@ def attribute_of_cached(session: Session, name: str) -> Any:
     return getattr(vars(session)[CACHED], name)
 
 
-def start_runner(lookup: Lookup, open_on_cpu: Callable[[], Session]) -> Runner:
-    """`dims` applies to the models that have those dimensions."""
-    if dims := lookup.request.dims:
-        known = lookup.declared.dim_names
-        lookup.request = replace(lookup.request, dims={name: size for name, size in dims.items() if name in known})
-    if lookup.request.wait and (provider := lookup.find_provider()).traits == CPU:
-        raise UserError(provider.fallback_reason)
-    runner = make_runner(lookup, open_on_cpu)
-    runner.start()
-    return runner
-
-
 @functools.cache
 def interception() -> Interception:
     installed = Interception(Session.__init__)
@@ -162,32 +199,25 @@ def interception() -> Interception:
     return installed
 
 
-def enable(
-    cache_dir: str | os.PathLike[str] | None = None,
-    *,
-    models: Iterable[str] | None = None,
-    wait: bool = False,
-    **keywords: Any,
-) -> None:
-    """From now on, run each new InferenceSession that asks for the CPU, for MIGraphX or for nothing on the AMD GPU.
-
-    It takes the keywords of cached_session(). `models` has patterns for the model's path, as in Path.match(). A later
-    call adds to the earlier ones, and wins where both match. With no AMD GPU it changes nothing.
-    """
+def add_rule(cache_dir: Any, models: Any, wait: bool, keywords: dict[str, Any]) -> str | None:
+    """Returns why it does nothing, if so. Raises UserError for a bad argument, on every PC."""
     known = [name for name in inspect.signature(check_request).parameters if name != "model"]
     for name in keywords.keys() - known:
         raise UserError(f"enable() has no keyword `{name}`. It takes models, {', '.join(known)}.")
-    request = check_request(b"", cache_dir, wait=wait, **keywords)
+    pad = "auto" if keywords.get("pad") is None else keywords["pad"]
+    request = check_request(b"", cache_dir, wait=wait, **keywords | {"pad": pad})
+    request = replace(request, pads_automatically=request.pads_automatically or bool(request.pad), falls_back=True)
     request.setup(Provider(CPU))  # which refuses an option that places the cache
     patterns = None if models is None else patterns_argument(models)
     if not (request.wanted.library or may_have_radeon()):
-        return
-    rule = Rule(patterns, request, set(keywords), GpuChoice(request.wanted, request.options))
+        return NO_RADEON
+    rule = Rule(patterns, request, set(keywords), GpuChoice(Search(request.wanted), request.options))
     if not rule.choice.search.plugins:
         with suppress(UserError):  # `provider` names one that this PC lacks
             rule.choice.provider()
-    if not rule.has_no_gpu or interception.cache_info().currsize:
+    if not rule.why_no_gpu or interception.cache_info().currsize:
         interception().rules.append(rule)
+    return rule.why_no_gpu
 
 
 def patterns_argument(models: Any) -> list[str]:

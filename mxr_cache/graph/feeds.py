@@ -1,7 +1,7 @@
 """The inputs of a caller's run: their shapes, and a copy that a child process can check a program on."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from mxr_cache.graph.inputs import Shapes
 from mxr_cache.graph.model import Signature
-from mxr_cache.provider.reference import Feed
+
+Feed = dict[str, Any]  # the inputs of a run, by name
+ShapeKey = tuple[tuple[str, tuple[int, ...]], ...]  # shapes, in a form that a dict can have as its key
 
 
 class OnDevice(NamedTuple):
@@ -36,6 +38,19 @@ class Inputs(NamedTuple):
 
 def shapes_of(feed: Mapping[str, Any]) -> Shapes:
     return {name: shape_of(value) for name, value in feed.items()}
+
+
+def shape_key(shapes: Mapping[str, Sequence[int]]) -> ShapeKey:
+    return tuple(sorted((name, tuple(shape)) for name, shape in shapes.items()))
+
+
+def fixed_shapes(signature: Signature, depends_on_shapes: bool) -> Shapes | None:
+    """If one program serves every run. onnxruntime shows a scalar and an unknown rank alike."""
+    inputs = [arg for arg in signature.inputs if not arg.type.startswith("optional")]
+    if depends_on_shapes and not all(arg.shape and all(isinstance(dim, int) for dim in arg.shape) for arg in inputs):
+        return None
+    # An open dimension is checked at 2, since at 1 a sum is like its term.
+    return {arg.name: tuple(dim if isinstance(dim, int) else 2 for dim in arg.shape) for arg in inputs}
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import inspect
 import json
 import os
 import subprocess
@@ -15,6 +16,7 @@ import onnxruntime as ort
 
 from mxr_cache.provider.advice import change_runtime, try_directml
 from mxr_cache.provider.environment import process_lock, variables_set
+from mxr_cache.provider.machine import NO_RADEON, WHEELS, may_have_radeon
 from mxr_cache.provider.modes import Device
 from mxr_cache.provider.setup import AMDGPU_EP, MIGRAPHX_EP, OTHER_PLUGIN, DeviceRequest, Provider
 from mxr_cache.system.errors import FLAGS, ArgumentNames, Symptom, UserError, symptoms
@@ -27,7 +29,7 @@ PACKAGE_FAMILIES = (
     "Microsoft.WinML.AMD.GPU.EP.2_8wekyb3d8bbwe",
     "Microsoft.WinML.AMD.GPU.EP.Framework.2_8wekyb3d8bbwe",
 )
-AMD_WHEELS = {"onnxruntime_ep_amdgpu": AMDGPU_EP, "onnxruntime_ep_migraphx": MIGRAPHX_EP}
+AMD_WHEELS = dict(zip(WHEELS, (AMDGPU_EP, MIGRAPHX_EP), strict=True))
 HALF_REGISTERED: dict[Path, str] = {}  # onnxruntime refused these libraries, and why, but goes on listing their GPUs
 REGISTERED_BY_US: set[Path] = set()
 
@@ -115,8 +117,13 @@ def plugin_at(path: Path, argument_names: ArgumentNames = FLAGS) -> Provider:
     return Provider(replace(OTHER_PLUGIN, ep_name=f"{stem.upper()}ExecutionProvider"), path)
 
 
+def listed_devices() -> list[Device]:
+    """As they are. After enable(), the application's own call first registers the plugin."""
+    return list(inspect.unwrap(ort.get_ep_devices)())
+
+
 def registered_libraries() -> list[Path]:
-    paths = (entry.ep_metadata.get("library_path") for entry in ort.get_ep_devices())
+    paths = (entry.ep_metadata.get("library_path") for entry in listed_devices())
     return list(dict.fromkeys(Path(path).absolute() for path in paths if path))
 
 
@@ -141,6 +148,8 @@ def find_plugins(wanted: DeviceRequest) -> tuple[list[Provider], list[str]]:
         return [], []
     if theirs := registered_by_application():
         return theirs, []
+    if not may_have_radeon():
+        return [], [NO_RADEON]
     packages: list[Path] = []
     absent = f"none is installed, and {argument_names.ep_library} names none"
     if sys.platform == "win32":
@@ -206,10 +215,10 @@ def register(library: Path, name: str) -> list[Device]:
         source = entry.ep_metadata.get("library_path")
         return bool(source) and Path(source).resolve() == library.resolve()
 
-    if not any(map(is_ours, ort.get_ep_devices())):
+    if not any(map(is_ours, listed_devices())):
         with dll_folder_kept(library.absolute().parent):
             ort.register_execution_provider_library(name, str(library.absolute()))
-    return list(filter(is_ours, ort.get_ep_devices()))
+    return list(filter(is_ours, listed_devices()))
 
 
 def load_plugin(plugin: Provider) -> list[Device]:
@@ -229,7 +238,7 @@ def load_plugin(plugin: Provider) -> list[Device]:
         except Exception as error:
             if Symptom.UMBRELLA_REFUSED in symptoms(error):
                 HALF_REGISTERED[library] = str(error)
-            name_is_taken = any(entry.ep_name == name for entry in ort.get_ep_devices())
+            name_is_taken = any(entry.ep_name == name for entry in listed_devices())
             if Symptom.NAME_TAKEN in symptoms(error) and not name_is_taken:
                 return []  # a library that adds no device stays registered all the same
             if Symptom.DENIED not in symptoms(error):  # Windows denies a package to a process with no claim on it

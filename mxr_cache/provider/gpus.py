@@ -1,23 +1,18 @@
 """The GPUs that a plugin lists."""
 
 import os
-import re
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mxr_cache.provider.discovery import load_plugin
 from mxr_cache.provider.environment import VISIBLE_GPUS
+from mxr_cache.provider.machine import MOST_GPUS
 from mxr_cache.provider.modes import Device
 from mxr_cache.provider.setup import MIGRAPHX_EP, Gpu, Provider, Traits
 from mxr_cache.system.errors import UserError
 
 Lister = Callable[[Provider], list[Provider]]  # list_gpus(), here or in a child
-DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
-MOST_GPUS = 16
-KERNEL_GPUS = Path("/sys/class/kfd/kfd/topology/nodes")  # where Linux describes the GPUs that ROCm can use
 # PCI device numbers of Radeons from before RDNA 3, which MIGraphX cannot use on Windows.
 OLD_CARDS = (range(0x6600, 0x6A00), range(0x7300, 0x7440))
 OLD_INTEGRATED = {0x13C0, 0x1506, 0x15D8, 0x15DD, 0x15E7, 0x1636, 0x1638, 0x163F, 0x164C, 0x164D, 0x164E, 0x1681}
@@ -128,56 +123,3 @@ def entry_of(provider: Provider, entries: list[Device]) -> Device:
             "GPU from a process of its own, and let cached_session() register the plugin."
         )
     return real[0]
-
-
-def display_adapters() -> list[dict[str, object]]:
-    """What Windows' registry says of each."""
-    adapters: list[dict[str, object]] = []
-    if sys.platform == "win32":
-        import winreg
-
-        for number in range(4 * MOST_GPUS):  # removed adapters leave gaps
-            with (
-                suppress(OSError),
-                winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, rf"{DISPLAY_ADAPTERS}\{number:04}") as key,
-            ):
-                adapters.append(dict(winreg.EnumValue(key, index)[:2] for index in range(winreg.QueryInfoKey(key)[1])))
-    return adapters
-
-
-def driver_version(name: str) -> str | None:
-    return next(
-        (str(found.get("DriverVersion")) for found in display_adapters() if found.get("DriverDesc") == name), None
-    )
-
-
-def all_drivers() -> list[str]:
-    """On Linux the driver is part of the kernel, and has a version of its own only if AMD's installer built it."""
-    if sys.platform == "win32":
-        return sorted({str(adapter.get("DriverVersion")) for adapter in display_adapters()})
-    with suppress(OSError):
-        return [Path("/sys/module/amdgpu/version").read_text("ascii").strip()]
-    return [os.uname().release]
-
-
-def architectures() -> list[str]:
-    """Of this Linux machine's AMD GPUs, in the kernel's spelling."""
-    found = []
-    for file in sorted(KERNEL_GPUS.glob("*/properties")):
-        with suppress(OSError):  # a container may not read those of the GPUs that it was not given
-            found += re.findall(r"gfx_target_version ([1-9]\d*)", file.read_text("ascii"))
-    return found
-
-
-def display_device_ids() -> set[str]:
-    return {str(adapter.get("MatchingDeviceId")).upper() for adapter in display_adapters()}
-
-
-def may_have_several_radeons() -> bool:
-    return sum(device.startswith("PCI\\VEN_1002") for device in display_device_ids()) > 1
-
-
-def may_have_radeon() -> bool:
-    """A quick look, which spares a PC with only other vendors' GPUs the search for AMD's package."""
-    vendors = {device[8:12] for device in display_device_ids() if device.startswith("PCI\\VEN_")}
-    return not vendors or "1002" in vendors

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mxr_cache.graph.inputs import Shapes
+from mxr_cache.provider.identity import libraries_beside
 from mxr_cache.provider.setup import ON, Setup
-from mxr_cache.store.key import libraries_beside
 
 PADDING_SETTING = re.compile("dynamic_batch|compile_batches|static_pad", re.IGNORECASE)
 

@@ -25,6 +25,7 @@ from mxr_cache.graph.compare import (
     computed_in_half,
     worst,
 )
+from mxr_cache.graph.feeds import Feed
 from mxr_cache.graph.model import Model, ModelFile, parse_model
 from mxr_cache.graph.parts import MARGIN, lost_part
 from mxr_cache.provider.advice import describe_exchange
@@ -32,7 +33,6 @@ from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.sessions import open_in
 from mxr_cache.provider.setup import DATA_FOLDER, Setup
 
-Feed = dict[str, Any]
 LOSSY_SWITCHES = ("int8_enable", "fp8_enable", "bf16_enable")
 # How far the inputs and weights are moved, relative to their size, by whether the GPU computes in fp16.
 ROUNDING_ERROR = {False: 2**-23, True: 2**-11}

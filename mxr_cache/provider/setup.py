@@ -15,6 +15,7 @@ from mxr_cache.provider.environment import (
     program_variables,
     with_absolute_files,
 )
+from mxr_cache.provider.machine import LIBRARY_VARIABLE
 from mxr_cache.provider.modes import (
     Recipe,
     open_cache_dir,
@@ -88,7 +89,6 @@ LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE
 # Settings of every provider generation that say where, or whether, programs are stored.
 CACHE_OPTION = re.compile(r"(^|[._])cache_dir$|migraphx_(save|load)_(compiled|model)|ep\.context_|optimized_model")
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-LIBRARY_VARIABLE = "MXR_EP_LIBRARY"
 ON = ("1", "true", "on", "enable", "enabled")
 
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.provider.environment import Options
-from mxr_cache.provider.gpus import list_gpus
 from mxr_cache.provider.sessions import open_in, placement
 from mxr_cache.provider.setup import Provider, Setup, make_setup
 from mxr_cache.system.errors import Symptom, UserError, symptoms
-from mxr_cache.system.process import Children
 
 TRIAL_SECONDS = 60  # a Radeon user's log shows such a trial taking 1.2 s
 # MIGraphX takes these two operators from libraries of kernels, which do not cover every GPU.
@@ -49,10 +48,9 @@ def run_trial(setup: Setup, model: bytes) -> None:
         raise UserError("a tiny model did not run there, or gave a wrong answer")
 
 
-def list_in_child(children: Children, plugin: Provider) -> list[Provider]:
-    return children.require(partial(list_gpus, plugin), "loading the plugin")
+def open_idle_session(gpu: Provider) -> Session:
+    """amdgpu-ep serves tensors on the device only once it has a session. This one is never run or compiled."""
+    import onnx.parser
 
-
-def prove_in_child(children: Children, options: Options, gpu: Provider) -> None:
-    if gpu.traits.name == "amdgpu":
-        children.require(trial_of(gpu, options), "trying the GPU")
+    model = onnx.parser.parse_model(TRIAL_MODEL.replace("float[1, 1, 3, 3]", "float[N, 1, 3, 3]"))
+    return open_in(None, None, make_setup(gpu, {}), model.SerializeToString(), {})

@@ -9,9 +9,21 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
-from mxr_cache.graph.feeds import OnDevice
+from mxr_cache.graph.feeds import Feed, OnDevice
 from mxr_cache.graph.model import DTYPES
-from mxr_cache.provider.reference import Feed
+from mxr_cache.provider.setup import CPU
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, ort.OrtValue) and value.is_tensor() and value.device_name() != "cpu"
+
+
+def on_host(feed: Feed) -> Feed:
+    """For the CPU's session, which cannot reach a tensor on the device."""
+    copies = {
+        name: ort.OrtValue.ortvalue_from_numpy(value.numpy()) for name, value in feed.items() if is_on_device(value)
+    }
+    return {**feed, **copies} if copies else feed
 
 
 class Binding(ort.IOBinding):  # type: ignore[misc]
@@ -27,19 +39,29 @@ class Binding(ort.IOBinding):  # type: ignore[misc]
         self._calls: dict[tuple[str, str], methodcaller] = {}  # by "input" or "output", and name
         self._unmade: set[tuple[str, str]] = set()  # on the real binding
         self._values: Feed = {}
+        self._outputs: Feed = {}  # by name, in the order of binding: the OrtValue to fill, or None
 
     def __getattr__(self, name: str) -> Any:
         """The outputs of the last run, and whatever else only a real binding has."""
         return getattr(self.__dict__.get("_real"), name)
 
-    def _on(self, session: Session) -> Any:
+    def _run_on(self, session: Session, run_options: Any) -> None:
         if session is not self._owner:
             self._owner, self._real, self._unmade = session, session.io_binding(), set(self._calls)
+        values = {"input": self._values, "output": self._outputs}
+        is_cpu = session.get_providers() == [CPU.ep_name]
         for (side, name), call in self._calls.items():
-            if (side, name) in self._unmade or (side == "input" and not self._copies):
+            if is_cpu and is_on_device(values[side].get(name)) and side == "input":
+                self._real.bind_cpu_input(name, self._values[name].numpy())
+            elif is_cpu and is_on_device(values[side].get(name)):
+                self._real.bind_output(name)
+            elif (side, name) in self._unmade or (side == "input" and not self._copies):
                 call(self._real)
         self._unmade = set()
-        return self._real
+        session.run_with_iobinding(self._real, run_options)
+        for index, value in enumerate(self._outputs.values()):
+            if is_cpu and is_on_device(value):
+                value.update_inplace(self._real.get_outputs()[index].numpy())
 
     def _note(self, side: str, name: str, method: str, *arguments: Any, **keywords: Any) -> None:
         self._calls[side, name] = methodcaller(method, name, *arguments, **keywords)
@@ -77,9 +99,11 @@ class Binding(ort.IOBinding):  # type: ignore[misc]
         self._note("input", name, "bind_input", device_type, device_id, element_type, shape, buffer_ptr)
 
     def bind_output(self, name: str, *arguments: Any, **keywords: Any) -> None:
+        self._outputs[name] = None
         self._note("output", name, "bind_output", *arguments, **keywords)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
+        self._outputs[name] = ortvalue
         self._note("output", name, "bind_ortvalue_output", ortvalue)
 
     def clear_binding_inputs(self) -> None:
@@ -88,6 +112,11 @@ class Binding(ort.IOBinding):  # type: ignore[misc]
 
     def clear_binding_outputs(self) -> None:
         self._clear("output")
+        self._outputs = {}
+
+    def get_outputs(self) -> list[Any]:
+        pairs = zip(self._outputs.values(), self._real.get_outputs(), strict=False)
+        return [bound if is_on_device(bound) else result for bound, result in pairs]
 
     def synchronize_inputs(self) -> None:
         if self._real:

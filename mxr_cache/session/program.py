@@ -11,33 +11,27 @@ from pathlib import Path
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
+from mxr_cache.building.obtain import Refused
 from mxr_cache.building.request import Request
+from mxr_cache.graph.feeds import Feed
 from mxr_cache.graph.model import ModelFile
 from mxr_cache.provider.modes import MODES, OPTIMIZED_WEIGHTS
 from mxr_cache.provider.plugin_padding import plugin_may_pad
-from mxr_cache.provider.reference import Feed
 from mxr_cache.provider.sessions import open_in, provider_path
 from mxr_cache.provider.setup import Setup
 from mxr_cache.store.entry import Entry
 from mxr_cache.store.folder import Store
 from mxr_cache.store.source import Source
 from mxr_cache.system.errors import UserError
+from mxr_cache.system.failure import CALLERS_MISTAKES, T
 from mxr_cache.system.files import Files, backdate, list_files, matching
-from mxr_cache.system.process import CALLERS_MISTAKES, T
 from mxr_cache.system.temporary import TemporaryFolder
 
 Call = Callable[[Session, Feed], T]  # one of the ways to run a session
 
 
-class Refused(UserError):
-    """MIGraphX has compiled in place of loading a stored program. Its answer is unchecked, and must not be used."""
-
-    def __init__(self) -> None:
-        super().__init__("MIGraphX refused the stored program, as it does after an update. Open a new session.")
-
-
 @dataclass
-class LoanedFiles:
+class ScratchCopy:
     """The folder that MIGraphX gets as its cache. It holds copies, since MIGraphX rewrites a file that it refuses."""
 
     folder: Path
@@ -58,9 +52,10 @@ class Program:
     size: int
     scalars: Sequence[str] = ()  # the outputs to which MIGraphX gives a dimension
     reject: Callable[[str], None] = lambda why: None  # gives up its entry
-    loan: LoanedFiles | None = None
+    scratch: ScratchCopy | None = None
     takes_turns: bool = True  # threads can crash MIGraphX
     last_use: int = 0
+    why_on_cpu: str = ""  # where its provider is the CPU, or took no node
     lock: threading.Lock = field(default_factory=threading.Lock)
     running_in: int = field(default_factory=os.getpid)
     spoiled: bool = False  # after a failed compile, the plugin can run one shape's program on another
@@ -75,11 +70,11 @@ class Program:
             self.lock.acquire()
         try:
             self.running_in = os.getpid()
-            return self.run_watched(call, feed, self.loan) if self.loan else call(self.session, feed)
+            return self.run_watched(call, feed, self.scratch) if self.scratch else call(self.session, feed)
         finally:
             self.lock.release()
 
-    def run_watched(self, call: Call[T], feed: Feed, loan: LoanedFiles) -> T:
+    def run_watched(self, call: Call[T], feed: Feed, scratch: ScratchCopy) -> T:
         if self.spoiled:  # this thread was waiting for its turn meanwhile
             raise Refused
         self.spoiled = True
@@ -90,16 +85,16 @@ class Program:
             raise
         finally:
             try:
-                loan.look_for_compile()
+                scratch.look_for_compile()
             except Refused:
                 self.spoiled = True
                 self.reject("MIGraphX refused its program, as it does after an update")
                 raise
         self.spoiled = False
-        if not loan.needed_later:  # the program is in memory now. With its folder gone, a compile would be an error
-            self.loan = None
-            if loan.temporary:
-                loan.temporary.close()
+        if not scratch.needed_later:  # the program is in memory now. With its folder gone, a compile would be an error
+            self.scratch = None
+            if scratch.temporary:
+                scratch.temporary.close()
         return result
 
 
@@ -109,29 +104,29 @@ def load(request: Request, setup: Setup, source: Source, store: Store, entry: En
     if not setup.traits.is_migraphx:
         return program(open_in_place(request, setup, entry), takes_turns=False)
 
-    def open_on_loan(model: ModelFile) -> Program:
-        loan = lend(setup, store, entry)
+    def open_from_copy(model: ModelFile) -> Program:
+        scratch = copy_to_scratch(setup, store, entry)
         try:
-            session = open_in(loan.folder, setup.traits.cache_mode, setup, model, request.dims)
+            session = open_in(scratch.folder, setup.traits.cache_mode, setup, model, request.dims)
         finally:
-            loan.look_for_compile()
-        return program(session, reject=partial(store.reject, entry.folder), loan=loan)
+            scratch.look_for_compile()
+        return program(session, reject=partial(store.reject, entry.folder), scratch=scratch)
 
-    return source.use(open_on_loan)
+    return source.use(open_from_copy)
 
 
-def lend(setup: Setup, store: Store, entry: Entry) -> LoanedFiles:
-    names, loan = entry.manifest.files, partial(LoanedFiles, needed_later=plugin_may_pad(setup))
+def copy_to_scratch(setup: Setup, store: Store, entry: Entry) -> ScratchCopy:
+    names, scratch = entry.manifest.files, partial(ScratchCopy, needed_later=plugin_may_pad(setup))
     for make_folder in (TemporaryFolder, store.temporary):
         with suppress(OSError):
             temporary = make_folder()
             provider_path(temporary.path, setup.traits)
             entry.verify(names, copy_to=temporary.path)
-            return loan(temporary.path, temporary, backdate(temporary.path))
+            return scratch(temporary.path, temporary, backdate(temporary.path))
     # No disk has room for a copy. What is stored must load all the same, and a compile still shows.
     before = {name: status for name, status in list_files(entry.folder).items() if name in names}
     entry.verify(names)
-    return loan(entry.folder, None, before)
+    return scratch(entry.folder, None, before)
 
 
 def open_in_place(request: Request, setup: Setup, entry: Entry) -> Session:

@@ -24,11 +24,13 @@ from mxr_cache.store.entry import (
 )
 from mxr_cache.store.key import PROGRAM, Key
 from mxr_cache.system.files import digest, fingerprint, is_link, list_files, rename
-from mxr_cache.system.temporary import Lock, TemporaryFolder
+from mxr_cache.system.temporary import Lock, TemporaryFolder, is_held, sweep
 
 WORK = ".mxr-work"  # holds the locks, and the folders in which entries are built
 # The random ending has 6 digits. Release 2.0 knows only its own, of 4, and would take our entries for damaged ones.
 ENTRY_NAME = re.compile(r"mxr-([0-9a-f]{4})-([0-9a-f]{8})-([0-9a-f]{6})([0-9a-f]{4})-([0-9a-f]+)-[0-9a-f]{4,6}")
+BUILDERS_TURN = "builders"  # the lock that a builder holds while it compiles
+LOCK_TAG = re.compile(rf"[0-9a-f]{{8}}-[0-9a-f]{{10}}|[0-9a-f]{{32}}|{BUILDERS_TURN}")
 LONGEST_NAME = 122  # of a program, plus what an entry's name is longer than that of the folder in which it is built
 SPARE_BYTES = 2**16  # of disk space, for a manifest
 NEAREST_CANDIDATES = 64
@@ -132,19 +134,34 @@ class Store:
                 shutil.copymode(self.folder, self.folder / WORK)  # whoever may store here must be able to build
         return self.folder / WORK
 
+    def can_take(self, size: int) -> bool:
+        with suppress(OSError), self.temporary() as folder:
+            require_room(folder, size)
+            return True
+        return False
+
     def lock(self, tag: str) -> Lock:
         """Held while the entry with this key_tag() is built and first loaded."""
         return Lock(self.work_folder() / f"{tag}.lock")
 
+    def held_locks(self) -> list[str]:
+        """The tags of the entries that are being built. It removes the locks that a kill has left."""
+        with suppress(OSError):
+            if not is_link(self.folder / WORK):
+                locks = [path for path in (self.folder / WORK).glob("*.lock") if LOCK_TAG.fullmatch(path.stem)]
+                return [path.stem for path in locks if is_held(path)]
+        return []
+
+    def sweep(self) -> None:
+        """Remove what killed processes have left, here and in the system's temporary folder."""
+        sweep()
+        if not is_link(self.folder / WORK):
+            sweep(self.folder / WORK)
+        self.held_locks()
+
     def may_remove(self, name: EntryName) -> bool:
         """Not a link, nor an entry whose builder still holds the lock, as it does until it has loaded the entry."""
-        lock = Lock(self.folder / WORK / f"{name.key}.lock")
-        with suppress(OSError):
-            if os.path.exists(lock.path):
-                if not lock.acquire():
-                    return False
-                lock.release()
-        return not is_link(self.folder / name.folder)
+        return not (is_held(self.folder / WORK / f"{name.key}.lock") or is_link(self.folder / name.folder))
 
     def temporary(self) -> TemporaryFolder:
         """On Windows, 0o700 would make an entry its builder's alone, also after the rename. It must inherit instead."""

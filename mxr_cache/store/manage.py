@@ -5,13 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mxr_cache.store import migrate
+from mxr_cache.provider.identity import checksum
+from mxr_cache.store import migrate, usage
 from mxr_cache.store.entry import MANIFEST, Damaged, Manifest, Unreadable, last_use, remove_entry
 from mxr_cache.store.folder import ENTRY_NAME, WORK, Store
-from mxr_cache.store.key import checksum
 from mxr_cache.system.errors import UserError
 from mxr_cache.system.files import fingerprint, is_link
-from mxr_cache.system.temporary import sweep
 
 
 class Row(NamedTuple):
@@ -34,7 +33,7 @@ def open_store(folder: Path) -> Store:
         names = os.listdir(folder) if os.path.lexists(folder) else []
     except OSError as error:
         raise UserError(f"The cache folder {folder} cannot be read: {error.strerror}. {cure}.") from None
-    if names and WORK not in names and not any(is_entry(folder / name) for name in names):
+    if names and not {WORK, usage.FOLDER} & {*names} and not any(is_entry(folder / name) for name in names):
         raise UserError(f"{folder} is not a cache of ours: it holds other files, and no entry. {cure}.")
     return Store(folder)
 
@@ -67,6 +66,12 @@ def is_for(manifest: Manifest, model: Path) -> bool:
     return same_path or has_content(model, manifest.key.model, manifest.key.data)
 
 
+def counts_for(record: usage.Record, model: Path) -> bool:
+    return os.path.normcase(record.model) == os.path.normcase(os.path.normpath(model)) or has_content(
+        model, record.checksum, {}
+    )
+
+
 def has_content(model: Path, stored: str, data: dict[str, str]) -> bool:
     with suppress(OSError):
         if fingerprint([model.name, checksum(model)]) == stored:
@@ -80,15 +85,18 @@ def remove_entries(store: Store, model: Path | None) -> int:
     It is safe beside running applications: what they have loaded is in memory, and a build is no entry yet.
     """
     chosen = [store.folder / name.folder for name in store.names() if store.may_remove(name)]
-    old = migrate.old_entries(store)
+    old, records = migrate.old_entries(store), usage.record_files(store.folder)
     if model:
+        records = [file for file in records if (record := usage.read_record(file)) and counts_for(record, model)]
         chosen = [folder for folder in chosen if (manifest := read_manifest(folder)) and is_for(manifest, model)]
         old = [entry for entry in old if entry.is_for(os.path.normpath(model)) or has_content(model, *entry.content)]
-        if not (model.is_file() or chosen or old):
+        if not (model.is_file() or chosen or old or records):
             raise UserError(f"There is no model {model}, and no entry was made for that path. `list` shows the paths.")
     freed = sum(map(remove_entry, chosen)) + sum(entry.remove() for entry in old)
-    if not is_link(store.folder / WORK):
-        sweep(store.folder / WORK)
+    for file in records:
+        with suppress(OSError):
+            file.unlink()
+    store.sweep()
     if left := [folder for folder in chosen if os.path.exists(folder / MANIFEST)]:
         raise UserError(
             f"{len(left)} of the entries could not be removed, such as {left[0]}. Check that you may write there, and "

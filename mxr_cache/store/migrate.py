@@ -22,10 +22,11 @@ import onnxruntime as ort
 
 from mxr_cache.graph.inputs import describe_shapes
 from mxr_cache.provider.environment import FILE_SETTING, PRECOMPILE, processor_name
+from mxr_cache.provider.identity import ARCHITECTURES, COMPILER, checksum, libraries_beside, plugin_checksums
 from mxr_cache.provider.setup import CPU, Setup
 from mxr_cache.store.entry import PROGRAM_FILE, Entry, Seed, remove_entry, remove_files
 from mxr_cache.store.folder import Store, version_tag
-from mxr_cache.store.key import ARCHITECTURES, COMPILER, Key, checksum, libraries_beside, plugin_checksums
+from mxr_cache.store.key import Key
 from mxr_cache.system.files import fingerprint, is_link, list_files, matching
 from mxr_cache.system.lazy import cached_property
 

@@ -12,16 +12,19 @@ from mxr_cache.graph.model import (
     LOCATION,
     Model,
     ModelFile,
+    Signature,
     check_model_file,
     external_data_names,
     read_source_model,
     size_of,
 )
-from mxr_cache.store.entry import COPIES, Manifest
-from mxr_cache.store.folder import Store, has_room
+from mxr_cache.store.entry import COPIES, Manifest, keep_as_private
+from mxr_cache.store.evict import total_bytes
+from mxr_cache.store.folder import Store, has_room, version_tag
 from mxr_cache.store.key import MODEL_COPY, PROGRAM, Key
+from mxr_cache.store.migrate import old_entries
 from mxr_cache.system.errors import ModelChanged
-from mxr_cache.system.files import Watch, copy_files, fingerprint, stamp
+from mxr_cache.system.files import Watch, copy_files, fingerprint, is_link, stamp
 from mxr_cache.system.lazy import cached_property
 from mxr_cache.system.process import T
 
@@ -57,6 +60,15 @@ class Source:
     def model(self) -> Model:
         """Parsed, which a hit never needs."""
         return self.use(partial(read_source_model, data_folder=self.data_folder))
+
+    @property
+    def signature(self) -> Signature:
+        """As the model declares it."""
+        return (self.known and self.known.signature) or self.model.signature
+
+    @property
+    def version(self) -> str:
+        return version_tag(self.checksum, self.data)
 
     @property
     def copy_key(self) -> Key:
@@ -109,10 +121,19 @@ class Source:
 
         return self.use(copy)
 
-    def keep_copy(self, may_add: bool) -> None:
-        """So that new input shapes can be compiled after the model has changed on disk."""
+    def keep_entries_private(self) -> None:
+        """The model may have been made private since they were stored, and each holds its weights."""
+        names = [name.folder for name in self.store.names(f"-{self.version}-")]
+        names += [old.folder for old in old_entries(self.store) if old.content == (self.checksum, self.data)]
+        for folder in (self.store.folder / name for name in names):
+            if not is_link(folder):
+                keep_as_private(folder, self.files.values())
+
+    def keep_copy(self, max_bytes: int | None) -> None:
+        """So that new shapes can be compiled after the model has changed. A copy must push out no program."""
         for entry in self.store.find(self.copy_key):
             return entry.mark_used()
+        may_add = max_bytes is None or total_bytes(self.store) + self.size <= max_bytes
         with suppress(OSError):
             if self.files and may_add and has_room(self.store.work_folder(), 3 * self.size):
                 lock = self.store.lock(self.checksum)

@@ -1,4 +1,4 @@
-"""An application may fork while our thread is at work, as a server does before it serves. A fork keeps no threads."""
+"""An application may fork while one of its threads is in our code. A fork keeps no threads."""
 
 import ctypes
 import os

@@ -4,7 +4,6 @@ The call and its answer go through pipes, so a caller's inputs never reach the d
 """
 
 import atexit
-import contextlib
 import ctypes
 import math
 import os
@@ -17,59 +16,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-from mxr_cache.system.errors import Passing, Uncacheable, UserError, is_passing, log, printable, show_status
+from mxr_cache.system.errors import is_passing, log, printable, show_status
+from mxr_cache.system.failure import Failure, describe_exit, is_crash, outcome_of
 from mxr_cache.system.forks import NO_FORK
 
 T = TypeVar("T")
-WINDOWS_STATUS = {
-    0xC0000005: "an access violation",
-    0xC0000017: "no memory left",
-    0xC000001D: "an illegal instruction",
-    0xC00000FD: "a stack overflow",
-    0xC0000135: "a missing DLL",
-    0xC0000374: "a corrupted heap",
-    0xC0000409: "an abort",
-    0xC06D007E: "a missing DLL",
-    0xE06D7363: "an uncaught C++ exception",
-}
-KILLED_FOR_MEMORY = (-9, 0xC0000017)
-CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")  # the others come from outside
-ENDED_ON_WINDOWS = (0xC000013A, 0xC0000142, 0xFFFFFFFF)  # by Ctrl-C or a closed console, a shutdown, Stop-Process
 MIGRAPHX_ERROR = re.compile(r"migraphx.*Error: ", re.IGNORECASE)
-CALLERS_MISTAKES = (InvalidArgument, ValueError, TypeError)
 NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
-LOW_PRIORITY = getattr(subprocess, "IDLE_PRIORITY_CLASS", 0)
-START_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from mxr_cache.system.process import serve; serve()"
-FROZEN_CHILD = "--mxr-cache-child"  # our PyInstaller hook calls serve() when it sees this argument
+START_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
+FROZEN_CHILD = "--mxr-cache-child"  # our PyInstaller hook calls a module's serve() when it sees this argument
 LIFELINE = "MXR_CACHE_LIFELINE"  # the variable that tells a child which pipe closes when its parent dies
 MESSAGES_BEGIN = b"mxr_cache: messages begin\n"  # Python may print something before our code runs
-EXITING = threading.Event()  # once set, every wait for a child or a lock ends
 PROGRESS_LISTENER: ContextVar[Callable[[object], None]] = ContextVar("progress_listener")
 
 
 class NoChild(Exception):
     """No child process can be started here."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    text: str
-    died: bool = False  # as opposed to raising an error
-    passing: bool = False  # it need not happen again: something ran out, or the child was ended from outside
-    timed_out: bool = False
-    error: Exception | None = None  # the error itself, if it is ours or of a kind that blames the caller
-    progress: Any = None  # what the call last gave to report_progress()
-
-    def as_error(self) -> UserError:
-        return (Passing if self.passing else UserError)(f"{self.text}.")
 
 
 @dataclass(frozen=True)
@@ -79,19 +47,18 @@ class Children:
     environment: dict[str, str]
     timeout: float | None = None
     timeout_name: str = "--timeout"
-    low_priority: bool = False
     show_time: bool = False  # on the terminal
+    # Where no child can start, the call is made in this context. It may warn, or raise to forbid that.
+    without_child: Callable[[NoChild], AbstractContextManager[object]] = nullcontext
 
     def call(self, function: Callable[[], T], what: str) -> T | Failure:
-        """In a child, or failing that in this process, whose environment and working directory are then put back."""
+        """In a child, or failing that in this process."""
         try:
             return self.call_in_child(function, what)
         except NoChild as why:
-            from unittest.mock import patch
-
-            log.warning("%s, so every start shares this process: a crash ends it, and nothing times out.", why)
-            with patch.dict(os.environ, self.environment, clear=True), contextlib.chdir("."):
-                return call_here(function)
+            context = self.without_child(why)
+        with context:
+            return call_here(function)
 
     def require(self, function: Callable[[], T], what: str) -> T:
         result = self.call(function, what)
@@ -119,27 +86,22 @@ class Children:
         return cast(T, result)
 
     def start(self, stack: ExitStack) -> subprocess.Popen[bytes]:
-        if not (command := child_command()):
-            raise NoChild("A frozen or embedded application has no Python to start")
         try:
             lifeline = pipe_above_stderr()
             for end in lifeline:
                 stack.callback(os.close, end)
             process = subprocess.Popen(
-                command,
+                require_child_command(__name__),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=self.environment | {LIFELINE: str(lifeline[0])},
                 pass_fds=() if sys.platform == "win32" else lifeline[:1],
                 process_group=None if sys.platform == "win32" else 0,
-                creationflags=NO_WINDOW | (LOW_PRIORITY if self.low_priority else 0),
+                creationflags=NO_WINDOW,
             )
         except (OSError, RuntimeError) as error:  # the latter while Python shuts down
             raise NoChild(f"{sys.executable} cannot be started ({error})") from error
-        if self.low_priority and sys.platform != "win32":
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, process.pid, 19)
         return process
 
     def wait(self, process: subprocess.Popen[bytes], what: str) -> int | None:
@@ -147,8 +109,7 @@ class Children:
         began, show = time.monotonic(), show_status if self.show_time else lambda _: None
         try:
             while process.poll() is None and time.monotonic() - began < (self.timeout or math.inf):
-                if EXITING.wait(0.02):
-                    raise SystemExit
+                time.sleep(0.02)
                 show(f"{what}: {time.monotonic() - began:.0f} s")
         finally:
             show("")
@@ -214,13 +175,20 @@ def pipe_above_stderr() -> tuple[int, ...]:
         return ends
 
 
-def child_command() -> list[str] | None:
-    """None in a frozen or embedded application, where sys.executable would launch the application again."""
+def can_start_children() -> bool:
+    """Not in a frozen or embedded application, where sys.executable would launch the application again."""
     if getattr(sys, "frozen", False):
-        return [sys.executable, FROZEN_CHILD] if getattr(sys, "mxr_cache_serves_children", False) else None
-    if Path(sys.executable or "").name.lower().startswith("python") and __file__.endswith((".py", ".pyc")):
-        return [sys.executable, "-P", "-c", START_CHILD, *import_path()]
-    return None
+        return getattr(sys, "mxr_cache_serves_children", False)
+    return Path(sys.executable or "").name.lower().startswith("python") and __file__.endswith((".py", ".pyc"))
+
+
+def require_child_command(module: str) -> list[str]:
+    """The command that calls this module's serve(). Raises NoChild."""
+    if not can_start_children():
+        raise NoChild("A frozen or embedded application has no Python to start")
+    if getattr(sys, "frozen", False):
+        return [sys.executable, FROZEN_CHILD, module]
+    return [sys.executable, "-P", "-c", START_CHILD.format(module), *import_path()]
 
 
 def import_path() -> list[str]:
@@ -239,16 +207,6 @@ def call_here(function: Callable[[], T]) -> T | Failure:
     finally:
         PROGRESS_LISTENER.reset(token)
     return replace(result, progress=progress[-1]) if isinstance(result, Failure) else result
-
-
-def outcome_of(function: Callable[[], T]) -> T | Failure:
-    try:
-        return function()
-    except (UserError, Uncacheable) as error:
-        return Failure(str(error), error=error)
-    except Exception as error:  # the provider's errors have no common base
-        text, callers_mistake = f"{type(error).__name__}: {error}", type(error) in CALLERS_MISTAKES
-        return Failure(text, passing=is_passing(text), error=error if callers_mistake else None)
 
 
 def report_progress(value: object) -> None:
@@ -305,25 +263,6 @@ def ended_with_helpers(process: subprocess.Popen[bytes]) -> Iterator[None]:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
         process.kill()
-
-
-def is_crash(status: int | None) -> bool:
-    """None stands for a time-out. Windows' Task Manager ends a process with status 1, and abort() with 3."""
-    if status is None or status in (*KILLED_FOR_MEMORY, *ENDED_ON_WINDOWS):
-        return False
-    if status < 0:
-        return any(known == -status and known.name in CRASH_SIGNALS for known in signal.Signals)
-    return status != 1
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0xC0000000:
-        return f"it crashed with {WINDOWS_STATUS.get(status, 'a fault')} (Windows status 0x{status:08X})"
-    if status >= 0:
-        return f"it exited with status {status}"
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = ", which often means out of memory" if status in KILLED_FOR_MEMORY else ""
-    return f"it was ended by {name} ({signal.strsignal(-status)}){hint}"
 
 
 def keep_until_exit(value: object) -> None:

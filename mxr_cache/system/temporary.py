@@ -45,6 +45,16 @@ class Lock:
         self.lock.release()
 
 
+def is_held(path: Path) -> bool:
+    """Whether a living process has this lock. If none has, its file goes."""
+    with suppress(OSError):
+        if os.path.exists(path):
+            if not (lock := Lock(path)).acquire():
+                return True
+            lock.release()
+    return False
+
+
 class TemporaryFolder:
     """Removed by close(), with the last reference to it or at exit; and after a kill, by the next sweep()."""
 

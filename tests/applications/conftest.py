@@ -26,7 +26,7 @@ def open_model(tmp_path):
 
 @pytest.fixture
 def at_once(here, cache):
-    """Opens a session with wait=False. No compile outlasts the test, since the next would queue behind it."""
+    """Opens a session with wait=False. No compile outlasts the test, since the next would go to the same builder."""
     sessions = weakref.WeakSet()
 
     def open_session(backend, model, **keywords):
@@ -65,4 +65,5 @@ def gate(request, monkeypatch, tmp_path):
     rescue = threading.Timer(180, (tmp_path / "go").touch)  # so that a test fails where it would hang
     rescue.start()
     yield Gate()
+    (tmp_path / "go").touch()  # or a builder would outlive the tests
     rescue.cancel()

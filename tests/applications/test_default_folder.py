@@ -50,7 +50,7 @@ def test_the_bound_removes_the_least_recently_used(
     keywords, paths = here(standin), [models.dense(tmp_path / f"{seed}.onnx", seed) for seed in range(3)]
     cached_session(paths[0], **keywords)
     room_for_two = listed(capsys, users_cache)[0]["bytes"] * 2 + 2000
-    for module in ("cache.request", "commands"):
+    for module in ("building.request", "cli.commands"):
         monkeypatch.setattr(f"mxr_cache.{module}.DEFAULT_MAX_BYTES", room_for_two)
     for path in (paths[1], paths[0], paths[2]):
         command(capsys, "warm", "--model", path, *standin.flags) if by_command else cached_session(path, **keywords)

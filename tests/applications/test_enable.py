@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,8 @@ def test_a_session_that_asks_for_the_cpu_for_migraphx_or_for_nothing_runs_on_the
         {"providers": ["AzureExecutionProvider", CPU]},
         {"providers": [("MIGraphXExecutionProvider", {"device_id": 0}), CPU]},
         {"providers": ["AMDGPUExecutionProvider"]},
+        {"providers": [("CUDAExecutionProvider", {"device_id": 0}), CPU]},
+        {"providers": ["MIGraphXExecutionProvider", "ROCMExecutionProvider", CPU]},
         {"sess_options": ort.SessionOptions(), "enable_fallback": 1},
     ]:
         assert answerer(InferenceSession(path_or_bytes=model, **arguments)) == "gpu", arguments
@@ -76,13 +79,14 @@ def test_a_session_that_asks_for_the_cpu_for_migraphx_or_for_nothing_runs_on_the
 
 @pytest.mark.version
 @in_own_process
-def test_a_session_that_asks_for_another_accelerator_is_left_alone_in_silence(standin, model, cache):
+def test_a_session_that_asks_for_another_accelerator_is_left_alone_and_the_log_says_so(standin, model, cache):
+    os.environ["STANDIN_BUILT_IN"] = "DmlExecutionProvider"
     log = enable(standin, cache)
     policy = settings_after("set_provider_selection_policy", ort.OrtExecutionProviderDevicePolicy.PREFER_NPU)
     assert is_untouched(InferenceSession(model, policy))
-    for providers in (["CUDAExecutionProvider", CPU], [CPU, ("DmlExecutionProvider", {})]):
-        assert is_untouched(InferenceSession(model, providers=providers))
-    assert not log.records and not cache.exists()
+    assert is_untouched(InferenceSession(model, providers=[CPU, ("DmlExecutionProvider", {})]))
+    assert log.saying("chooses a provider") and log.saying("asks for DmlExecutionProvider")
+    assert not log.warnings and not cache.exists()
 
 
 @pytest.mark.version
@@ -268,6 +272,7 @@ def test_with_no_amd_gpu_it_changes_nothing(model, cache):
 def test_with_a_plugin_but_no_gpu_the_cpu_answers_and_later_sessions_are_untouched(standin, model, cache, wait):
     os.environ["STANDIN_GPUS"] = ""
     log = enable(standin, cache, wait=wait)
+    sys.frozen = False
     first = InferenceSession(model)
     assert (wait or first.wait()) and answerer(first) == "cpu" and is_untouched(InferenceSession(model))
     assert len(log.warnings) == 1 and not programs(cache)
@@ -313,3 +318,55 @@ def test_a_session_keeps_the_options_that_it_was_opened_with(standin, cache, tmp
     settings.optimized_model_filepath = str(tmp_path / "for the next session.onnx")
     session.run(None, {"x": np.ones((1, 4), np.float32), "k": np.ones(4, np.float32)})
     assert last_answerer(session) == "cpu" and not os.path.exists(settings.optimized_model_filepath)
+
+
+def on_the_gpu(array):
+    return ort.OrtValue.ortvalue_from_numpy(array, "gpu", 0, 0x1002)
+
+
+@in_own_process
+def test_tensors_on_the_device_work_before_any_program_and_with_each(amd, open_model, cache):
+    mxr_cache.enable(cache, **amd.keywords)
+    session = InferenceSession(open_model)
+    for batch, expected in ((1, "cpu"), (1, "gpu"), (2, "cpu")):
+        x, y = on_the_gpu(ones(batch)["x"]), on_the_gpu(np.zeros((batch, 16), np.float32))
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("x", x)
+        binding.bind_ortvalue_output("y", y)
+        session.run_with_iobinding(binding)
+        assert binding.copy_outputs_to_cpu()[0].tolist() == models.expected(0, batch)
+        assert not amd.is_real or y.numpy().tolist() == binding.get_outputs()[0].numpy().tolist() == models.expected(
+            0, batch
+        )
+        assert last_answerer(session) == expected
+        assert session.run_with_ort_values(None, {"x": x})[0].numpy().tolist() == models.expected(0, batch)
+        assert session.wait()
+
+
+@in_own_process
+def test_the_gpu_is_listed_once_a_session_is_taken_over(amd, open_model, cache):
+    mxr_cache.enable(cache, **amd.keywords)
+    session = InferenceSession(open_model)
+    assert any(entry.device.vendor_id == 0x1002 for entry in ort.get_ep_devices()) and session.wait(0)
+
+
+@in_own_process
+def test_a_binding_that_is_never_run_gets_no_warning(amd, open_model, cache):
+    log, session = enable(amd, cache), InferenceSession(open_model)
+    binding = ort.IOBinding(session)
+    assert answerer(session) == "gpu" and not log.warnings
+    binding.bind_cpu_input("x", ones()["x"])
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert "IOBinding(session)" in log.warnings[0]
+
+
+def test_with_no_amd_gpu_it_says_why_and_imports_nothing_heavy():
+    program = (
+        "import logging, sys, mxr_cache; logging.basicConfig(level='INFO'); mxr_cache.enable()\n"
+        "print({'numpy', 'onnxruntime', 'subprocess'} & sys.modules.keys())"
+    )
+    result = harness.finish(harness.spawn(harness.CPU.with_env(PYTHONPATH=harness.ROOT), "-c", program))
+    if os.environ.get("MXR_TEST_EP_LIBRARY") and not result.err:
+        pytest.skip("this machine has an AMD GPU")
+    assert result.out.strip() == "set()" and "enable() does nothing: no AMD plugin" in result.err

@@ -1,6 +1,7 @@
 """A PyInstaller build compiles in a child, through the hook that the installed package offers."""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ from mxr_cache import UserError, cached_session
 
 print("started")
 try:
-    session = cached_session("model.onnx", "cache", ep_library=sys.argv[1], wait=sys.argv[2] == "wait")
-    session.wait()
+    model = sys._MEIPASS + "/model.onnx"
+    session = cached_session(model, "cache", ep_library=sys.argv[1], wait=sys.argv[2] == "wait")
+    session.wait(0 if sys.argv[2] == "briefly" else None)
     session.run(None, {"x": np.ones((1, 32), np.float32)})
     print(session.get_providers()[0])
 except UserError as error:
@@ -28,7 +30,9 @@ UNUSED = ("sympy", "pytest", "setuptools", "hypothesis", "requests", "psutil", "
 
 
 @pytest.mark.slow
-def test_a_crash_of_the_compiler_does_not_end_a_frozen_application(standin, model, cache, tmp_path):
+def test_a_one_file_application_survives_a_crash_of_the_compiler_and_its_builder_outlives_it(
+    standin, model, cache, tmp_path
+):
     pytest.importorskip("PyInstaller")
     if not any(
         point.module.startswith("mxr_cache") for point in importlib.metadata.entry_points(group="pyinstaller40")
@@ -39,13 +43,16 @@ def test_a_crash_of_the_compiler_does_not_end_a_frozen_application(standin, mode
     with_standin = ["--paths", folder, "--runtime-hook", folder / "sitecustomize.py"]
     with_standin += ["--add-data", f"{Path(onnx.__file__).with_name('onnx_ml_pb2.py')}:onnx"]
     freeze = [sys.executable, "-m", "PyInstaller", "--paths", harness.ROOT, *with_standin, "app.py"]
+    freeze += ["--onefile", "--add-data", "model.onnx:."]
     freeze += [f"--exclude-module={name}" for name in UNUSED]
     built = subprocess.run(freeze, env=harness.environment({"PYINSTALLER_CONFIG_DIR": tmp_path}), capture_output=True)
     assert built.returncode == 0, built.stderr.decode()
 
+    (tmp_path / "unpacked").mkdir()
+
     def start(how, **variables):
-        environment = harness.environment(standin.env | variables)
-        done = subprocess.run(["dist/app/app", standin.library, how], env=environment, capture_output=True, text=True)
+        environment = harness.environment(standin.env | {"TMPDIR": tmp_path / "unpacked"} | variables)
+        done = subprocess.run(["dist/app", standin.library, how], env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         started, outcome = done.stdout.splitlines()
         assert started == "started"
@@ -54,5 +61,8 @@ def test_a_crash_of_the_compiler_does_not_end_a_frozen_application(standin, mode
     crash = start("wait", STANDIN_FAULT="crash:compile")
     assert crash.startswith("UserError:") and "cannot be compiled" in crash and "last words" in crash
     assert "started" not in crash  # the child ran none of the application's code
-    assert start("at once") == start("wait") == "AMDGPUExecutionProvider"
-    assert standin.events("compile") == 2 and len(programs(cache)) == 1
+    assert start("briefly", STANDIN_FAULT="gate:compile") == "CPUExecutionProvider"  # and then its folder is gone
+    assert harness.wait_for(Path("compiling").exists)
+    Path("go").touch()
+    assert harness.wait_for(lambda: programs(cache) and not os.listdir("unpacked"))
+    assert start("briefly") == "AMDGPUExecutionProvider" and standin.events("compile") == 2

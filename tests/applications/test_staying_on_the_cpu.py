@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,9 +16,12 @@ from applications.helpers import (
     programs,
     sentence,
 )
-from support import models
+from support import harness, models
 
 from mxr_cache import cached_session
+from mxr_cache.store import notes
+from mxr_cache.store.entry import Manifest
+from mxr_cache.store.folder import Store
 
 DAY = 86400
 
@@ -54,11 +58,16 @@ def test_the_cpu_goes_on_after_a_failure_which_the_next_start_does_not_repeat(am
     assert amd.events("compile") == 1
 
 
-def test_a_failure_is_remembered_for_a_week(amd, at_once, crashed, monkeypatch):
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + 6.9 * DAY)
+def test_a_failure_is_remembered_for_a_week_and_for_this_driver(amd, at_once, crashed, cache, monkeypatch):
+    (note,) = harness.entries(cache)
+    manifest = Manifest.read(note)
+    replace(manifest, stored_at=time.time() - 6.9 * DAY).write(note)
     assert settled(at_once(amd, crashed)) == "cpu"
-    monkeypatch.setattr(time, "time", lambda: now + 7.1 * DAY)
+    with monkeypatch.context() as updated:
+        assert notes.recent_failure(Store(cache), manifest.key)
+        updated.setattr(notes, "all_drivers", lambda: ["a newer one"])
+        assert not notes.recent_failure(Store(cache), manifest.key)
+    replace(manifest, stored_at=time.time() - 7.1 * DAY).write(note)
     assert settled(at_once(amd, crashed)) == "gpu"
 
 

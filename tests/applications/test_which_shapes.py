@@ -62,7 +62,7 @@ def test_a_shape_that_is_used_much_more_takes_the_place_of_the_least_used(amd, a
 
 
 def test_the_resident_shapes_follow_a_change_in_the_inputs(amd, at_once, stored, monkeypatch):
-    monkeypatch.setattr("mxr_cache.session.background.FORGET_AFTER", 20)
+    monkeypatch.setattr("mxr_cache.session.resident.FORGET_AFTER", 20)
     session = at_once(amd, stored, resident=1)
     assert {settled(session, 1) for _ in range(200)} == {"gpu"}
     assert [settled(session, 2) for _ in range(60)][-1] == "gpu"

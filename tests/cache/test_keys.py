@@ -15,8 +15,7 @@ from support.harness import CPU, posix
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
-from mxr_cache.provider import environment, gpus
-from mxr_cache.store import key
+from mxr_cache.provider import environment, identity, machine
 from mxr_cache.system.files import digest
 
 TABLE = "ORT_MIGRAPHX_INT8_CALIBRATION_TABLE_NAME"
@@ -135,7 +134,7 @@ def test_the_version_of_onnxruntime_counts(start, model, monkeypatch):
 @pytest.mark.parametrize("provider", ["standin", "built_in"])
 def test_the_compiler_in_its_own_folder_counts_even_at_the_same_size(start, model, request, monkeypatch, provider):
     (compiler := Path("rocm/lib/migraphx/lib/libmigraphx_gpu.so.2014000")).parent.mkdir(parents=True)
-    monkeypatch.setattr(key, "loaded_migraphx", lambda: [Path("rocm/lib").absolute()])
+    monkeypatch.setattr(identity, "loaded_migraphx", lambda: [Path("rocm/lib").absolute()])
     for build, outcome in (("1", "miss"), ("1", "hit"), ("2", "miss")):
         compiler.write_text(build)
         assert start(request.getfixturevalue(provider), model).outcomes == [outcome]
@@ -143,7 +142,7 @@ def test_the_compiler_in_its_own_folder_counts_even_at_the_same_size(start, mode
 
 def test_two_architectures_can_share_a_cache_on_the_built_in_provider(start, built_in, model, monkeypatch):
     (properties := Path("nodes/1/properties")).parent.mkdir(parents=True)
-    monkeypatch.setattr(gpus, "KERNEL_GPUS", Path("nodes").absolute())
+    monkeypatch.setattr(machine, "KERNEL_GPUS", Path("nodes").absolute())
     for outcome in ("miss", "hit"):
         for arch, version in (("gfx1100", 110000), ("gfx1201", 120001)):
             properties.write_text(f"simd_count 192\ngfx_target_version {version}\n")

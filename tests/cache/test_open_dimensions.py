@@ -11,7 +11,7 @@ from support.harness import app, contents, flip_a_weight, programs
 from support.models import FLOAT, expected, node, tensor
 
 from mxr_cache import NotCached
-from mxr_cache.session import runner
+from mxr_cache.session import resident as residence
 
 
 @pytest.mark.parametrize("external", [False, pytest.param(True, marks=pytest.mark.windows)])
@@ -74,9 +74,9 @@ def test_the_least_recently_used_shape_makes_way(start, amd, open_model):
     assert start(amd, open_model, batches=[1, 2, 1, 3, 1, 2], resident=2).outcomes == ["miss"] * 3 + ["hit"]
 
 
-@pytest.mark.parametrize(("resident", "room", "kept"), [(None, 99, 4), (None, 2.5, 2), (None, 0.5, 1), (3, 0.5, 3)])
+@pytest.mark.parametrize(("resident", "room", "kept"), [(None, 99, 6), (None, 2.5, 2), (None, 0.5, 1), (3, 0.5, 3)])
 def test_by_default_fewer_stay_where_programs_are_large(start, standin, open_model, monkeypatch, resident, room, kept):
-    monkeypatch.setattr(runner, "RESIDENT_BYTES", int(room * open_model.stat().st_size))
+    monkeypatch.setattr(residence, "RESIDENT_BYTES", int(room * open_model.stat().st_size))
     seen = start(standin, open_model, batches=range(1, 7), resident=resident)
     for batch in range(6, 0, -1):
         seen.infer(batch)

@@ -6,9 +6,9 @@ from support.models import expected
 
 from mxr_cache import NotCached
 from mxr_cache.provider.discovery import plugin_at
+from mxr_cache.provider.identity import libraries_beside
 from mxr_cache.provider.plugin_padding import plugin_padding
 from mxr_cache.provider.setup import Setup
-from mxr_cache.store.key import libraries_beside
 
 
 @pytest.fixture

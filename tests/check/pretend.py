@@ -26,7 +26,7 @@ import mxr_cache
 from mxr_cache.check import measure
 from mxr_cache.provider import discovery
 from mxr_cache.system.errors import log
-from mxr_cache.system.process import Children, call_here, child_command
+from mxr_cache.system.process import Children, call_here, can_start_children
 
 STANDIN = harness.SUPPORT / "standin"
 FATAL_FAULTS = ("crash", "crash_at_exit", "kill", "hang", "noise")
@@ -74,6 +74,7 @@ def process(environment):
         contextlib.chdir("."),
         pytest.MonkeyPatch.context() as patch,
     ):
+        harness.forget_shared_models()
         folders = list(filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
         patch.setattr(sys, "path", [*folders, *sys.path])
         patch.setattr(tempfile, "tempdir", None)
@@ -93,7 +94,7 @@ def process(environment):
 
 
 def call_in_child(children, function, what):
-    if child_command():
+    if can_start_children():
         CHILDREN.append(function)
         with contextlib.suppress(NeedsProcess), process(children.environment), contextlib.redirect_stdout(None):
             return pickle.loads(pickle.dumps(call_here(pickle.loads(pickle.dumps(function)))))

@@ -12,14 +12,15 @@ import pytest
 from check.pretend import text
 from support.harness import posix
 
-from mxr_cache import UserError, advice
+from mxr_cache import UserError
 from mxr_cache.check import checker
+from mxr_cache.provider import advice
 from mxr_cache.provider.advice import advise
 from mxr_cache.provider.discovery import find_plugins
 from mxr_cache.provider.gpus import list_gpus
 from mxr_cache.provider.search import Search
 from mxr_cache.provider.setup import DeviceRequest
-from mxr_cache.system.process import Failure
+from mxr_cache.system.failure import Failure
 
 REFUSED = "OrtEpFactory returned an allocator that is already registered"
 STORE = r"C:\Program Files\WindowsApps\PythonSoftwareFoundation.Python.3.13_3.13.0_x64__qbz5n2kfra8p0"

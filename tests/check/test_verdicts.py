@@ -11,7 +11,7 @@ from mxr_cache.check.measure import Start
 from mxr_cache.check.verdicts import Trial, judge_load
 from mxr_cache.provider.modes import MODES
 from mxr_cache.provider.sessions import Placement
-from mxr_cache.system.process import Failure
+from mxr_cache.system.failure import Failure
 
 FILES = {"a.mxr": (10, 1), "model_ctx.onnx": (5, 1)}
 

@@ -4,7 +4,6 @@ import ast
 import graphlib
 import sys
 
-import pytest
 from support.harness import ROOT, SCRIPT
 
 import mxr_cache
@@ -57,16 +56,11 @@ def test_no_imports_form_a_circle():
     assert set(graphlib.TopologicalSorter(USES).static_order()) == FILES.keys()  # which raises on one
 
 
-@pytest.mark.parametrize(("lower", "upper"), [("provider", "cache"), ("provider", "check"), ("cache", "check")])
-def test_imports_go_from_check_to_cache_to_provider_and_never_back(lower, upper):
-    def reached(folder):
-        found, new = set(), {name for name in FILES if name.startswith(f"mxr_cache.{folder}.")}
-        while new:
-            found |= new
-            new = {used for name in new for used in USES[name]} - found
-        return {name.split(".")[1] for name in found if name.count(".") == 2}
-
-    assert lower in reached(upper) and upper not in reached(lower)
+def test_each_folder_uses_only_those_below_it():
+    order = ["system", "graph", "provider", "store", "building", "session", "enabling", "check", "cli", "pyinstaller"]
+    level = {name: order.index(name.split(".")[1]) for name in FILES if name.count(".") > 1}
+    uses = [(name, used) for name in level for used in USES[name] & level.keys()]
+    assert len(uses) > 100 and [(name, used) for name, used in uses if level[used] > level[name]] == []
 
 
 def test_the_packages_public_names():

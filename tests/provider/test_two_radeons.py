@@ -11,7 +11,9 @@ from support.harness import RELEASES, released
 from support.models import expected
 
 from mxr_cache import UserError, cached_session
-from mxr_cache.provider.gpus import driver_version, may_have_radeon
+from mxr_cache.provider import discovery
+from mxr_cache.provider.machine import driver_version, may_have_radeon
+from mxr_cache.provider.setup import DeviceRequest
 
 BEFORE_CARDS_CAME_FIRST = "f159c42"
 
@@ -173,7 +175,7 @@ def registry(monkeypatch):
     winreg = SimpleNamespace(HKEY_LOCAL_MACHINE=0, OpenKey=open_key, EnumValue=list.__getitem__)
     winreg.QueryInfoKey = lambda key: (0, len(key), 0)
     monkeypatch.setitem(sys.modules, "winreg", winreg)
-    monkeypatch.setattr("mxr_cache.provider.gpus.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("mxr_cache.provider.machine.sys", SimpleNamespace(platform="win32"))
     return adapters
 
 
@@ -188,3 +190,14 @@ def test_only_a_pc_with_other_vendors_gpus_alone_is_known_to_have_no_radeon(regi
     for number, vendor in enumerate(vendors):
         registry[f"{number:04}"] = {"MatchingDeviceId": f"pci\\ven_{vendor}&dev_0001"}
     assert may_have_radeon() == possible
+
+
+def test_with_no_radeon_no_process_looks_for_one(registry, monkeypatch):
+    registry["0000"] = {"MatchingDeviceId": "PCI\\VEN_10DE&DEV_2684"}
+    monkeypatch.setattr(discovery, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(discovery, "find_packages", list)
+    monkeypatch.setattr(discovery, "ask_powershell", lambda: asked.append(True) or [])
+    asked = []
+    assert discovery.find_plugins(DeviceRequest()) == ([], ["Windows lists no AMD GPU"]) and not asked
+    registry["0001"] = {"MatchingDeviceId": "PCI\\VEN_1002&DEV_744C"}
+    assert not discovery.find_plugins(DeviceRequest())[0] and asked

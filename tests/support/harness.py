@@ -90,6 +90,7 @@ def released(backend, commit=RELEASES[0], as_other_vendor=False):
 
 def bring_here(backend, monkeypatch, children):
     """Have the back end in this process. Without `children` it passes for frozen, and so compiles here too."""
+    forget_shared_models()
     for name, value in backend.env.items():
         monkeypatch.setenv(name, str(value))
     if "PYTHONPATH" in backend.env:
@@ -97,6 +98,15 @@ def bring_here(backend, monkeypatch, children):
             monkeypatch.setattr(sys, "path", [folder, *sys.path])
         importlib.import_module("amd_standin").install(monkeypatch.setattr)
     monkeypatch.setattr(sys, "frozen", not children, raising=False)
+
+
+def forget_shared_models():
+    """So that the next session is like the first of a new start. The earlier ones go on."""
+    from mxr_cache.session.sharing import shared_models
+
+    for model in list(shared_models(os.getpid()).models.values()):
+        model.usage.save()
+    shared_models.cache_clear()
 
 
 def environment(extra):
@@ -183,7 +193,8 @@ def answer(process):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
+    """But for the usage records, which any run may change."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != ".mxr-usage")
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 

@@ -1,6 +1,8 @@
 """What the benchmark measures, each in a process of its own: `measurements.py NAME ARGUMENT...` prints JSON."""
 
+import importlib
 import json
+import subprocess
 import sys
 import timeit
 import tracemalloc
@@ -11,9 +13,9 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
-import mxr_cache
-import mxr_cache_example as example
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
+import mxr_cache_example as example  # noqa: E402
 
 IMAGE = {"data": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 CPU = ["CPUExecutionProvider"]
@@ -33,9 +35,14 @@ def tokens(length):
     return {name: np.ones((1, length), np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}
 
 
+def package():
+    """Imported at its first use, so that a start can count that."""
+    return importlib.import_module("mxr_cache")
+
+
 def cached(model, cache, library, **keywords):
     where = {"ep_library": library} if library else {"provider": "cpu"}
-    return mxr_cache.cached_session(model, cache, **where, **keywords)
+    return package().cached_session(model, cache, **where, **keywords)
 
 
 def unchecked(model, cache, library, dims=None):
@@ -52,8 +59,15 @@ def plain_start(model, optimized=""):
     return seconds(lambda: ort.InferenceSession(model, settings, CPU).run(None, IMAGE))
 
 
-def start(how, model, cache, library=""):
-    kept, opener = [], {"cached": cached, "unchecked": unchecked, "at once": partial(cached, wait=False)}[how]
+def enabled(model, cache, library):
+    package().enable(cache, ep_library=library)
+    return ort.InferenceSession(model, providers=CPU)
+
+
+def start(how, model, cache, library="", imported=""):
+    if imported:
+        package().cached_session  # noqa: B018
+    kept, opener = [], {"cached": cached, "unchecked": unchecked, "enabled": enabled}[how]
     return seconds(lambda: kept.append(opener(model, cache, library)) or kept[0].run(None, IMAGE))
 
 
@@ -68,7 +82,7 @@ def sizes_in_turn(model, cache, library):
 
 
 def memory_over_shapes(model, cache, library):
-    session = cached(model, cache, library, max_bytes=10**9)
+    session = cached(model, cache, library, max_bytes=10**9, resident=4)
     sizes = [session.run(None, tokens(n)) and psutil.Process().memory_info().rss / 1e6 for n in range(61, 1, -1)]
     return [sizes[-1], sizes[3]]
 
@@ -96,23 +110,59 @@ def among_entries(folder, *counts):
 
 
 def hit(what, model, cache):
+    package().cached_session  # noqa: B018
     if what == "heap":
         tracemalloc.start()
     taken = seconds(lambda: cached(model, cache, ""))
     return tracemalloc.get_traced_memory()[1] / 1e6 or taken
 
 
-def across_the_change(model, cache, library):
-    """A run before any compile, during it and after it, and one of a warm session that waits."""
-    plain = ort.InferenceSession(model, providers=CPU)
-    (before,) = in_turns(partial(plain.run, None, IMAGE), number=5)
-    session, during = cached(model, cache, library, wait=False), []
-    while len(during) < 2 or not session.wait(0):
-        during.append(seconds(partial(session.run, None, IMAGE)))
-    runs = (partial(other.run, None, IMAGE) for other in (session, cached(model, cache, library)))
-    after = in_turns(*runs, number=3, rounds=21)
-    assert session.get_providers() != CPU
-    return [[float(np.mean(during)), before], after]
+def query(model):
+    """As a library does that opens a session for each call."""
+    session = ort.InferenceSession(model, providers=CPU)
+    session.run(None, tokens(32))
+    return session
+
+
+def session_for_each_query(model, cache, library):
+    (plain,) = in_turns(partial(query, model), number=1)
+    enabled(model, cache, library)
+    query(model).wait()
+    assert query(model).get_providers() != CPU
+    return [in_turns(partial(query, model), number=5)[0], plain]
+
+
+def second_opening(model, cache, library):
+    kept, first = [], partial(enabled, model, cache, library)
+    taken = seconds(lambda: kept.append(first()))
+    kept[0].wait()
+    return [seconds(partial(ort.InferenceSession, model, providers=CPU)), taken]
+
+
+def memory_over_sessions(model, cache, library):
+    enabled(model, cache, library)
+    sizes = [query(model) and psutil.Process().memory_info().rss / 1e6 for _ in range(200)]
+    assert not query(model).wait(0) and query(model).wait()
+    return [sizes[-1], sizes[4]]
+
+
+def compile_beside(model, cache, library, is_busy=""):
+    """The seconds until the program is there."""
+    session = enabled(model, cache, library)
+
+    def work():
+        while not session.run(None, IMAGE) or not session.wait(0 if is_busy else None):
+            pass
+
+    return seconds(work)
+
+
+def import_with_no_gpu():
+    code = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
+    statements = "import mxr_cache; mxr_cache.enable()", "import onnxruntime"
+    commands = [[sys.executable, "-c", code.format(statement)] for statement in statements]
+    samples = [[float(subprocess.check_output(command, cwd=ROOT)) for command in commands] for _ in range(21)]
+    return np.median(samples, axis=0).tolist()
 
 
 def opening_with_no_gpu(model):
@@ -120,7 +170,7 @@ def opening_with_no_gpu(model):
         return in_turns(partial(ort.InferenceSession, model, providers=CPU), number=50)[0]
 
     before = opening()
-    mxr_cache.enable()
+    package().enable()
     return [opening(), before]
 
 

@@ -9,6 +9,7 @@ A "library" is a text file that begins with MARK; its name says whether it is am
     STANDIN_UNSUPPORTED  operators that stay on the CPU, with commas between them
     STANDIN_BUILT_IN     the name of a built-in provider to offer
     STANDIN_FIRST_RUN    fixed shapes too compile, or load, at the first run, as in AMD's later source
+    STANDIN_COMPILE_BURN the seconds for which each compile keeps a core busy
     STANDIN_FAULT        see standin_faults.py
 
 standin_migraphx.py has the ways of real MIGraphX. standin_machine.py has the switches for the GPUs and the release,
@@ -23,6 +24,7 @@ import os
 import re
 import tempfile
 import threading
+import time
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -167,6 +169,9 @@ class Program:
         is_trial = proto.graph.name == "trial"  # the script's tiny model is counted apart
         drift, model = event("trial" if is_trial else "compile"), schema().ModelProto()
         model.CopyFrom(proto)
+        end = time.thread_time() + (0 if is_trial else float(os.environ.get("STANDIN_COMPILE_BURN", 0)))
+        while time.thread_time() < end:
+            pass
         try:
             inline_external_data(model, folder)
         except OSError:

@@ -1,0 +1,35 @@
+"""enable(): every new InferenceSession of the process runs on the AMD GPU, through the cache."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from mxr_cache.provider.machine import why_no_amd_gpu
+from mxr_cache.system.errors import log
+
+
+def enable(
+    cache_dir: str | os.PathLike[str] | None = None,
+    *,
+    models: Iterable[str] | None = None,
+    wait: bool = False,
+    **keywords: Any,
+) -> None:
+    """From now on, run each new InferenceSession that asks for the CPU, for MIGraphX or for nothing on the AMD GPU.
+
+    It takes the keywords of cached_session(), and `pad` defaults to "auto". `models` has patterns for the model's path,
+    as in Path.match(). A later call adds to the earlier ones, and wins where both match. With no AMD GPU it changes
+    nothing.
+    """
+    if why := switch_on(cache_dir, models, wait, keywords):
+        log.info("enable() does nothing: %s", why)
+
+
+def switch_on(cache_dir: Any, models: Any, wait: bool, keywords: dict[str, Any]) -> str | None:
+    """Returns why not, if it does nothing."""
+    has_arguments = cache_dir is not None or models is not None or keywords  # those are checked on every PC
+    if not has_arguments and (why := why_no_amd_gpu()):
+        return why
+    from mxr_cache.enabling.interception import add_rule
+
+    return add_rule(cache_dir, models, wait, keywords)

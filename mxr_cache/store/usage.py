@@ -1,0 +1,125 @@
+"""A model's usage record: its runs on the GPU and on the CPU, for each set of shapes. Losing it costs only counts."""
+
+import json
+import os
+import re
+import shutil
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from mxr_cache.graph.feeds import ShapeKey, shape_key
+from mxr_cache.store.entry import keep_as_private, last_use
+from mxr_cache.system.errors import log, printable
+from mxr_cache.system.files import is_link
+
+FOLDER = ".mxr-usage"
+FILE_NAME = re.compile(r"[0-9a-f]{16}\.(json|[0-9a-f]{8}\.new)")
+MOST_SHAPES = 200  # in a record: half are the most used, and half the latest. The others count as the shapes ()
+MOST_RECORDS = 500
+LONGEST_REASON = 700
+STEADY_RUNS, STEADY_SHARE = 100, 0.8  # shapes with so many runs, and such a share of all, are steady
+Runs = Counter[tuple[ShapeKey, str]]  # by the inputs' shapes, and why the CPU answered, or "" for the GPU
+
+
+class Count(NamedTuple):
+    gpu: int = 0
+    cpu: int = 0
+    reason: str = ""  # the last one for the CPU
+
+    def plus(self, other: "Count") -> "Count":
+        return Count(self.gpu + other.gpu, self.cpu + other.cpu, other.reason or self.reason)
+
+
+@dataclass
+class Record:
+    model: str  # its path
+    checksum: str
+    dimensions: dict[str, list[str]] = field(default_factory=dict)  # for each input, the name of each open axis
+    counts: dict[ShapeKey, Count] = field(default_factory=dict)  # the latest comes last
+
+    def add(self, runs: Runs) -> None:
+        for (shapes, reason), number in list(runs.items()):
+            count = Count(0, number, reason[:LONGEST_REASON]) if reason else Count(number)
+            key = tuple(sorted(shapes))
+            self.counts[key] = self.counts.pop(key, Count()).plus(count)
+        earlier = [shapes for shapes in self.counts if shapes][: -MOST_SHAPES // 2]
+        earlier.sort(key=lambda shapes: -sum(self.counts[shapes][:2]))
+        for shapes in earlier[MOST_SHAPES // 2 :]:
+            self.counts[()] = self.counts.get((), Count()).plus(self.counts.pop(shapes))
+
+
+def record_files(cache_dir: Path) -> list[Path]:
+    with suppress(OSError):
+        if not is_link(cache_dir / FOLDER):
+            return [file for file in (cache_dir / FOLDER).iterdir() if FILE_NAME.fullmatch(file.name)]
+    return []
+
+
+def read_record(file: Path) -> Record | None:
+    """None if it is damaged, or cannot be read."""
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError):
+        stored = json.loads(file.read_bytes())
+        counts = {
+            shape_key({name: list(map(int, shape)) for name, shape in shapes.items()}): Count(
+                int(gpu), int(cpu), str(why)
+            )
+            for shapes, gpu, cpu, why in stored["counts"]
+        }
+        dimensions = {name: list(map(str, axes)) for name, axes in stored["dimensions"].items()}
+        return Record(str(stored["model"]), str(stored["checksum"]), dimensions, counts)
+    return None
+
+
+class Usage:
+    """One process's counts for one model. run() only adds to `unsaved`."""
+
+    def __init__(self, cache_dir: Path, version: str, blank: Record, originals: list[Path]) -> None:
+        self.file = cache_dir / FOLDER / f"{version}{blank.checksum[-8:]}.json"
+        self.blank, self.originals, self.process = blank, originals, os.getpid()
+        self.unsaved: Runs = Counter()
+        self.steady_shapes: ShapeKey | None = None  # as of the last reading of the record
+        self.may_warn = True
+
+    def stored(self) -> Record:
+        record = read_record(self.file)
+        if not record and os.path.exists(self.file):
+            self.report("it is damaged, or another user's")
+        runs = Counter({shapes: count.gpu + count.cpu for shapes, count in record.counts.items()} if record else {})
+        enough = max(STEADY_RUNS, STEADY_SHARE * runs.total())
+        self.steady_shapes = next((shapes for shapes, number in runs.items() if number >= enough), None)
+        return Record(self.blank.model, self.blank.checksum, self.blank.dimensions, record.counts if record else {})
+
+    def save(self) -> None:
+        if not self.unsaved or self.process != os.getpid():  # a fork would count its parent's runs again
+            return
+        runs, self.unsaved, record = self.unsaved, Counter(), self.stored()
+        record.add(runs)
+        counts = [[dict(shapes), *count] for shapes, count in record.counts.items()]
+        draft = self.file.with_suffix(f".{os.urandom(4).hex()}.new")
+        try:
+            if not self.file.exists():
+                self.make_room()
+            draft.touch()
+            keep_as_private(draft, self.originals)
+            draft.write_text(json.dumps(vars(record) | {"counts": counts}), "ascii")
+            draft.replace(self.file)
+        except OSError as error:
+            self.report(str(error))
+            with suppress(OSError):
+                draft.unlink()
+
+    def make_room(self) -> None:
+        folder = self.file.parent
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            shutil.copymode(folder.parent, folder)  # whoever may store here must be able to count
+        for file in sorted(record_files(folder.parent), key=last_use, reverse=True)[MOST_RECORDS - 1 :]:
+            file.unlink(missing_ok=True)
+
+    def report(self, why: str) -> None:
+        if self.may_warn:
+            self.may_warn = False
+            log.info("%s", printable(f"Counts of runs are lost, since {self.file} cannot be used: {why}"))
