@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxr_cache.graph.compare import Arrays, Tolerance, compare, compare_arrays
+from mxr_cache.graph.compare import Array, Arrays, Tolerance, compare_arrays
 from mxr_cache.graph.dataflow import scores_behind
 from mxr_cache.graph.feeds import Feed, shapes_of
 from mxr_cache.graph.inputs import generate_inputs, is_mask
 from mxr_cache.graph.model import Model, ModelFile, parse_model
 from mxr_cache.graph.padding import BATCH, GIVEN, CutAxes, Dimension, cut_back
+from mxr_cache.graph.parts import MARGIN
 from mxr_cache.provider.reference import CpuReference, open_changed, plain_cpu, run_if_possible
 from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.setup import Setup
 from mxr_cache.system.errors import one_line
 
 ROUNDING = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # the relative error that is allowed, by the bytes of a floating-point number
+WIDEST_ROUNDING = {2: 2e-3, 4: 5e-4, 8: 1e-12}  # where the CPU's own outputs are seen to move that far
+SUMMING_ERROR = 1e-6  # of a long sum in another order. To see that, the inputs and weights are moved by so much
 
 
 class Proof(NamedTuple):
@@ -63,9 +66,8 @@ class Prover:
                 (actual,) = cut_back([name], [padded[name]], length, cut_axes)
                 if not is_informative(expected[name], actual, name in outputs):
                     continue
-                match = compare_arrays(name, expected[name], actual, self.tolerance)
-                if match.verdict == "different":
-                    return refused(dimension, f"from {length} to {size} changes the model's answers: {match.why}")
+                if change := self.change_in(name, feed, expected[name], actual):
+                    return refused(dimension, f"from {length} to {size} changes the model's answers: {change}")
                 seen[name, length].add(actual.tobytes())
         moved = {name for (name, _), values in seen.items() if len(values) > 1}
         moved |= {name for name, _ in seen} & self.model.constant_outputs
@@ -76,6 +78,21 @@ class Prover:
         if dimension.kind == BATCH and any(cut_axes.get(name) != [0] for name in outputs):
             return refused(dimension, "is not automatic, since it does not lead every output")
         return Proof({name: axes for name, axes in cut_axes.items() if name in outputs})
+
+    def change_in(self, name: str, feed: Feed, expected: Array, actual: Array) -> str | None:
+        match = compare_arrays(name, expected, actual, Tolerance(half=self.model.half, noise=ROUNDING))
+        return (
+            match.why if match.verdict == "different" and not self.is_rounding(name, feed, expected, actual) else None
+        )
+
+    def is_rounding(self, name: str, feed: Feed, expected: Array, actual: Array) -> bool:
+        """Some models magnify the last bit, and the CPU sums in another order at another size. Measure by how much."""
+        widest = Tolerance(half=self.model.half, noise=WIDEST_ROUNDING)
+        if self.model.quantized_outputs or compare_arrays(name, expected, actual, widest).verdict == "different":
+            return False
+        variants = CpuReference(self.model, self.file, self.setup, self.dims).variants(feed, SUMMING_ERROR)
+        distance = np.nanmax(abs(actual - expected))
+        return any(distance <= MARGIN * np.nanmax(abs(run[name] - expected)) for run in variants if name in run)
 
     def trials(self, dimension: Dimension) -> Iterator[tuple[int, int, Feed]]:
         """The caller's own run, and short inputs, in which the padding weighs the most. Large ones get few kinds."""
@@ -97,15 +114,11 @@ class Prover:
         def is_too_large(size: int) -> bool:
             padded = run_if_possible(lambda: session, dimension.resized(self.feed, size))
             actual = padded and dict(zip(padded, cut_back(padded, list(padded.values()), length, axes), strict=True))
-            return not actual or compare(expected, actual, self.tolerance).verdict == "different"
+            return not actual or any(self.change_in(name, self.feed, expected[name], actual[name]) for name in expected)
 
         if not is_too_large(wished):
             return wished
         return length + bisect.bisect_left(range(length + 1, wished), True, key=is_too_large)
-
-    @property
-    def tolerance(self) -> Tolerance:
-        return Tolerance(half=self.model.half, noise=ROUNDING)
 
     def feeds_of_length(self, dimension: Dimension, own_length: int, length: int) -> list[Feed]:
         own, padded = dimension.resized(self.feed, length), {place.input for place in dimension.places}

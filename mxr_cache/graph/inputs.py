@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mxr_cache.graph.model import Input, Model, check_dims
 from mxr_cache.system.errors import FLAGS, UserError, log
 
 Shapes = dict[str, tuple[int, ...]]  # of one run's inputs
+Random: TypeAlias = "np.random.Generator"  # in quotes, since importing numpy.random would slow every start
 INPUT_LIMIT = 4 * 2**30  # bytes, of all inputs together
 TOO_LARGE = f"The inputs exceed the limit of {INPUT_LIMIT // 2**30} GiB. Use a smaller --dim or --inputs."
 ANY_SIZE = ("?", "-1", "None")  # exporters' words for it: two dimensions of such a name need not be alike
@@ -90,7 +91,7 @@ def partial_mask(full: Array) -> Array:
     return np.asarray(full * (np.arange(full.shape[-1]) < full.shape[-1] / 2), full.dtype)
 
 
-def varied_values(spec: Input, values: Array, rng: np.random.Generator) -> Any:
+def varied_values(spec: Input, values: Array, rng: Random) -> Any:
     """Masks that mask something, floats that suit a logarithm, and whole numbers unlike their products."""
     if is_mask(spec.name) and values.ndim and values.dtype.kind != "U":
         return partial_mask(values)
@@ -99,7 +100,7 @@ def varied_values(spec: Input, values: Array, rng: np.random.Generator) -> Any:
     return rng.integers(1, 4, values.shape) if np.all(values == 1) and not spec.rows else values
 
 
-def random_values(spec: Input, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
+def random_values(spec: Input, shape: tuple[int, ...], rng: Random) -> Any:
     dtype: Any = np.dtype(spec.dtype)
     if is_mask(spec.name) and dtype.kind != "U":
         return np.ones(shape, dtype)

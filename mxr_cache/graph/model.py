@@ -20,6 +20,7 @@ DTYPES = dict(enumerate(("f4", "u1", "i1", "u2", "i2", "i4", "i8", "U", "?", "f2
 HALF_TYPES = {10, 16}  # float16 and bfloat16
 # How a tensor's entry {key: "location", value: NAME} begins in the file, up to and with the length of NAME.
 LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
+SCAN_BYTES, LONGEST_LOCATION = 2**19, 2**14 + 16  # a block that fits the processor's cache, and its overlap
 ModelFile = Path | bytes  # a model's path, or its content
 
 
@@ -106,11 +107,15 @@ def check_model_file(model: ModelFile, role: str = "The model") -> bytes:
 
 def external_data_names(model: Path) -> list[str]:
     """The files beside the model that it names as external data. Quicker than importing onnx to parse it."""
-    content, names = model.read_bytes(), []
-    for found in LOCATION.finditer(content):
-        low, high = found[1], found[2][0]
-        length = low[0] - 128 + 128 * high if low else high  # a protobuf varint
-        names.append(content[found.end() : found.end() + length].decode(errors="replace"))
+    names = []
+    with open(model, "rb") as file:
+        for start in range(0, model.stat().st_size, SCAN_BYTES):
+            file.seek(start)
+            content = file.read(SCAN_BYTES + LONGEST_LOCATION)
+            for found in LOCATION.finditer(content, 0, SCAN_BYTES + 16):
+                low, high = found[1], found[2][0]
+                length = low[0] - 128 + 128 * high if low else high  # a protobuf varint
+                names.append(content[found.end() : found.end() + length].decode(errors="replace"))
     inside = (name for name in names if not Path(name).anchor and ".." not in Path(name).parts)
     return [name for name in dict.fromkeys(inside) if os.path.isfile(model.parent / name)]
 

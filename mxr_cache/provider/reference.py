@@ -26,6 +26,7 @@ from mxr_cache.graph.compare import (
     worst,
 )
 from mxr_cache.graph.feeds import Feed
+from mxr_cache.graph.inputs import Random
 from mxr_cache.graph.model import Model, ModelFile, parse_model
 from mxr_cache.graph.parts import MARGIN, lost_part
 from mxr_cache.provider.advice import describe_exchange
@@ -135,7 +136,7 @@ class CpuReference:
             runs.append((lambda size=size, rng=rng: self.with_nudged_weights(size, rng), moved))  # type: ignore[misc]
         yield from filter(None, itertools.starmap(run_if_possible, runs))
 
-    def with_nudged_weights(self, size: float, rng: np.random.Generator) -> Session:
+    def with_nudged_weights(self, size: float, rng: Random) -> Session:
         """Integer inputs, such as tokens, cannot be nudged. External data stays as it is."""
         from onnx import numpy_helper
 
@@ -170,7 +171,7 @@ def run_if_possible(open_session: Callable[[], Session], feed: Feed) -> Arrays |
         return None
 
 
-def nudged(value: Any, size: float, rng: np.random.Generator) -> Any:
+def nudged(value: Any, size: float, rng: Random) -> Any:
     if not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
         return value
     return np.asarray(value + value * (size * rng.standard_normal(value.shape, np.float32)), value.dtype)
