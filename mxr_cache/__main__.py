@@ -1,4 +1,4 @@
-"""`python -m mxr_cache` runs the checker."""
+"""`python -m mxr_cache` runs a command, or the checker."""
 
 import sys
 

@@ -1,7 +1,7 @@
 """Speed and memory, as ratios from one run: `python tests/benchmark.py [ROUNDS [PART...]]`.
 
-The parts are cpu, plugin and enable. The last two are on the plugin that MXR_TEST_EP_LIBRARY names, or else the
-stand-in. Every start is a new process, the contenders take turns, and each figure is a median.
+The parts are cpu, plugin, enable and commands. All but cpu are on the plugin that MXR_TEST_EP_LIBRARY names, or else
+the stand-in. Every start is a new process, the contenders take turns, and each figure is a median.
 """
 
 import json
@@ -10,6 +10,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import onnxruntime as ort
@@ -22,6 +23,8 @@ from support.hub import fetch
 
 from mxr_cache.check.resnet import build_resnet50
 from mxr_cache.provider.environment import processor_name
+
+FIND_PACKAGE = f"import sys; sys.path.insert(0, {str(ROOT)!r})"
 
 
 def measure(*arguments, backend=CPU, empty=None):
@@ -55,9 +58,11 @@ def cpu(folder, resnet, rounds):
     )
     show("ResNet-50 on the CPU: no cache / a warm start", plain, cached)
     show("ResNet-50 on the CPU: a warm start / an unchecked load", cached, unchecked)
-    hits, misses = measure("among_entries", folder / "many", 1000, 100)()
+    hits, misses, stats, listing = measure("among_entries", folder / "many", 1000, 100)()
     show("A hit among 1,000 entries / among 100", *hits)
     show("A miss among 1,000 entries / among 100", *misses)
+    show("stats among 1,000 entries and 500 usage records / among 100 of each", *stats)
+    show("list among 1,000 entries / among 100", *listing)
     large, small = (models.tables(folder / str(count) / "m.onnx", count, 25_000, filled=True) for count in (10, 1))
     for what, unit in (("time", "s"), ("heap", "MB")):
         figures = medians(rounds, *(measure("hit", what, model, cache) for model in (large, small)))
@@ -123,8 +128,25 @@ def enable(folder, resnet, rounds):
     show("A compile beside an application that keeps every core busy / beside an idle one", *figures)
 
 
+def commands(folder, resnet, rounds):
+    amd = amd_backend(folder)
+    amd = amd.with_env(MXR_EP_LIBRARY=amd.library, MXR_CACHE_DIR=folder / "run")
+    tool = "import numpy, onnxruntime; onnxruntime.InferenceSession({!r}).run(None, {{{!r}: numpy.ones({}, 'f')}})"
+    small = models.dense(folder / "small.onnx"), "x", (1, 32)
+
+    def timed(*arguments):
+        return lambda: timeit.timeit(lambda: finish(spawn(amd, *arguments, cwd=ROOT)).code and sys.exit(1), number=1)
+
+    for model, name, shape in (small, (resnet, "data", (1, 3, 224, 224))):
+        (plain := folder / "plain.py").write_text(code := tool.format(str(model), name, shape))
+        (edited := folder / "edited.py").write_text(f"{FIND_PACKAGE}; import mxr_cache; mxr_cache.enable(); {code}")
+        timed("-m", "mxr_cache", "run", "--wait", plain)()
+        figures = medians(3 * rounds, timed("-m", "mxr_cache", "run", plain), timed(edited))
+        show(f"A tool that runs {model.name} once, warm: under `run` / with enable() in it", *figures)
+
+
 if __name__ == "__main__":
-    rounds, parts = int(sys.argv[1]) if sys.argv[1:] else 7, sys.argv[2:] or ["cpu", "plugin", "enable"]
+    rounds, parts = int(sys.argv[1]) if sys.argv[1:] else 7, sys.argv[2:] or ["cpu", "plugin", "enable", "commands"]
     print(f"{processor_name()}, {psutil.cpu_count()} cores, onnxruntime {ort.__version__}, {rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch:
         build_resnet50(model := Path(scratch, "resnet.onnx"))

@@ -49,7 +49,8 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STANDIN_GATE", str(tmp_path))
     monkeypatch.setenv("MXR_CACHE_DIR", str(tmp_path / "default cache"))
-    monkeypatch.delenv("MXR_EP_LIBRARY", raising=False)
+    for name in ("MXR_EP_LIBRARY", "MXR_CACHE_DISABLE"):
+        monkeypatch.delenv(name, raising=False)
     for name in variables(CACHE_VARIABLE) | variables(PROGRAM_VARIABLE):
         if name.startswith("ORT_"):
             monkeypatch.delenv(name)

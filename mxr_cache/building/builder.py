@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from mxr_cache.building.catalog import Catalog
@@ -51,8 +51,21 @@ def serve() -> None:
     log.setLevel(logging.DEBUG)
     threading.Thread(target=builder.receive, daemon=True).start()
     while job := builder.jobs.get():
-        send(encode(builder.do(job)))
+        with showing(job):
+            outcome = builder.do(job)
+        send(encode(outcome))
         job.source.store.sweep()  # a spare folder outlives its application, if that ends during the compile
+
+
+@contextmanager
+def showing(job: Job) -> Iterator[None]:
+    """A lock of its own tells `stats` of the job, also while it proves padding or waits for its turn."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            lock = job.source.store.lock(f"{job.source.version}-{os.urandom(5).hex()}")
+            lock.acquire(0)
+            held.callback(lock.release)
+        yield
 
 
 class Builder:

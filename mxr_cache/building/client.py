@@ -12,12 +12,14 @@ from typing import IO, Any, cast
 
 from mxr_cache.building.jobs import Job, Outcome, encode, messages
 from mxr_cache.provider.environment import child_environment
+from mxr_cache.store.folder import Store
 from mxr_cache.system.errors import Passing, UserError, log
 from mxr_cache.system.failure import describe_exit
 from mxr_cache.system.forks import NO_FORK
 from mxr_cache.system.process import MESSAGES_BEGIN, NO_WINDOW, NoChild, require_child_command
 
 BUILDER = "mxr_cache.building.builder"
+MOST_WAITING = 16  # jobs of one process: each may take minutes, and holds its inputs
 OUT_OF_THE_JOB = getattr(subprocess, "CREATE_BREAKAWAY_FROM_JOB", 0)  # a launcher's job ends all that is in it
 
 
@@ -29,7 +31,7 @@ class Connection:
     def __init__(self) -> None:
         self.process = start_builder()
         self.to_builder = cast(IO[bytes], self.process.stdin)
-        self.unanswered: deque[tuple[Job, Future[Outcome]]] = deque()
+        self.unanswered: deque[tuple[Store, Future[Outcome]]] = deque()
         self.sender: threading.Thread | None = None
         threading.Thread(target=self.listen, name="mxr_cache builder", daemon=True).start()
 
@@ -46,7 +48,7 @@ class Connection:
         sender = threading.Thread(target=write, args=(memoryview(encode(job)), self.sender), daemon=False)
         sender.start()
         self.sender = sender
-        self.unanswered.append((job, outcome))
+        self.unanswered.append((job.source.store, outcome))
 
     def listen(self) -> None:
         with BufferedReader(cast(Any, self.process.stdout)) as pipe:
@@ -58,7 +60,7 @@ class Connection:
         self.close()
         ending = describe_exit(self.process.wait())
         while self.unanswered:
-            self.unanswered[0][0].source.store.sweep()
+            self.unanswered[0][0].sweep()
             self.answer(Outcome(error=Passing(f"The process that compiles did not finish: {ending}. Try again.")))
 
     def answer(self, outcome: Outcome) -> None:
@@ -73,6 +75,11 @@ class Connection:
             if Connection.current is self:
                 Connection.current = None
             self.to_builder.close()
+
+
+def is_full() -> bool:
+    connection = Connection.current
+    return connection is not None and len(connection.unanswered) >= MOST_WAITING
 
 
 def submit(job: Job) -> "Future[Outcome]":

@@ -11,12 +11,12 @@ from mxr_cache.check.checker import Notes, install_package
 from mxr_cache.graph.compare import Arrays
 from mxr_cache.graph.feeds import shapes_of
 from mxr_cache.graph.inputs import describe_shapes, make_inputs
-from mxr_cache.graph.model import Model, read_source_model
+from mxr_cache.graph.model import Model, check_dims, read_source_model
 from mxr_cache.provider.environment import child_environment
-from mxr_cache.provider.setup import DeviceRequest
+from mxr_cache.provider.setup import DeviceRequest, Provider
 from mxr_cache.session.opening import as_session, open_model
 from mxr_cache.store.key import PROGRAM
-from mxr_cache.store.manage import open_store, remove_entries, rows
+from mxr_cache.store.manage import Row, open_store, remove_entries, rows
 from mxr_cache.system.errors import log, printable, say
 from mxr_cache.system.files import describe_size
 from mxr_cache.system.process import Children
@@ -30,22 +30,33 @@ class Report(NamedTuple):
 def list_entries(flags: argparse.Namespace) -> Report:
     store = open_store(flags.cache_dir or default_folder())
     everything = rows(store)
-    programs, total = [row for row in everything if row.kind == PROGRAM], sum(row.size for row in everything)
-    entries, table = [], [("model", "input shapes", "provider", "size", "last use")]
-    for row in programs:
+    entries = []
+    table: list[tuple[str, ...]] = [("model", "input shapes", "provider", "size", "last use", "differs in")]
+    for row, how in zip(everything, differences(everything), strict=True):
         used = datetime.fromtimestamp(max(row.last_use, 86400)).astimezone()  # Windows has no dates before 1970
-        date = used.isoformat(timespec="seconds")
-        entries.append(dict(model=row.model, shapes=row.shapes, provider=row.provider, bytes=row.size, last_used=date))
-        shapes = describe_shapes(row.shapes) or "any"
-        table.append(
-            (printable(row.model), printable(shapes), row.provider, describe_size(row.size), f"{used:%Y-%m-%d %H:%M}")
-        )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table] if programs else []
-    copies = total - sum(row.size for row in programs)
-    others = f", with {describe_size(copies)} for copies of models and notes of failed compiles" if copies else ""
-    lines.append(f"Total: {len(programs)} in {store.folder}, {describe_size(total)}{others}")
+        date, content = used.isoformat(timespec="seconds"), f"({row.kind})"
+        if row.kind == PROGRAM:
+            entries.append(
+                dict(model=row.model, shapes=row.shapes, provider=row.provider, bytes=row.size, last_used=date)
+            )
+            content = describe_shapes(row.shapes) or "any"
+        cells = row.model, content, row.provider, describe_size(row.size), f"{used:%Y-%m-%d %H:%M}", how
+        table.append(tuple(map(printable, cells)))
+    columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
+    total = sum(row.size for row in everything)
+    lines.append(f"Total: {len(everything)} in {store.folder}, {describe_size(total)}")
     return Report({"entries": entries, "bytes": total}, lines)
+
+
+def differences(everything: list[Row]) -> Iterator[str]:
+    """For each row, the facts that are not the same in all rows of its model and kind."""
+    common: dict[tuple[str, str], set[str]] = {}
+    for row in everything:
+        common.setdefault((row.model, row.kind), set(row.facts)).intersection_update(row.facts)
+    for row in everything:
+        yield ", ".join(fact for fact in row.facts if fact not in common[row.model, row.kind])
 
 
 def clear(flags: argparse.Namespace) -> Report:
@@ -64,29 +75,44 @@ def warm(flags: argparse.Namespace) -> Report:
         max_bytes=None if flags.cache_dir else DEFAULT_MAX_BYTES,
         timeout=flags.timeout,
         resident=1,
+        pad={name: sorted(sizes) for name, sizes in merged(flags.pad).items()},
         show_time=True,
         must_store=True,
     )
     model = read_source_model(flags.model)
+    check_dims(model.signature.dim_names, request.pad, "--pad")
     feeds = list(feeds_to_warm(model, flags))  # first, so that a bad flag costs no compile
-    if flags.install_ep:
-        install_package(Children(child_environment(), flags.timeout, show_time=True))
+    install_if_asked(flags)
     notes = Notes()
     log.addHandler(notes)
     try:
-        done = list(compile_each(request, feeds))
+        done, provider = compile_each(request, feeds)
     finally:
         log.removeHandler(notes)
     compiled = sum(item["compiled"] for item in done)
-    summary = f"Compiled {compiled}, and found {len(done) - compiled} stored, in {request.cache_dir}"
-    return Report({"entries": done, "notes": notes.lines}, [summary])
+    target = provider.traits.name + (f", since {provider.fallback_reason}" if provider.fallback_reason else "")
+    lines = [
+        f"Compiled {compiled}, and found {len(done) - compiled} stored, in {request.cache_dir}",
+        f"Provider: {target}",
+    ]
+    return Report({"entries": done, "provider": provider.traits.name, "notes": notes.lines}, lines)
+
+
+def install_if_asked(flags: argparse.Namespace) -> None:
+    if flags.install_ep:
+        install_package(Children(child_environment(), flags.timeout, show_time=True))
+
+
+def merged(named_sizes: list[tuple[str, list[int]]]) -> dict[str, list[int]]:
+    sizes: dict[str, list[int]] = {}
+    for name, more in named_sizes:
+        sizes[name] = list(dict.fromkeys([*sizes.get(name, ()), *more]))
+    return sizes
 
 
 def feeds_to_warm(model: Model, flags: argparse.Namespace) -> Iterator[Arrays]:
     """One for each combination of the sizes, and one for each file."""
-    sizes: dict[str, list[int]] = {}
-    for name, more in flags.dim:
-        sizes[name] = list(dict.fromkeys([*sizes.get(name, ()), *more]))
+    sizes = merged(flags.dim + flags.pad)
     if sizes or not flags.inputs:
         for combination in itertools.product(*sizes.values()):
             yield make_inputs(model, dict(zip(sizes, combination, strict=True)), None)[0]
@@ -94,14 +120,16 @@ def feeds_to_warm(model: Model, flags: argparse.Namespace) -> Iterator[Arrays]:
         yield make_inputs(model, {}, file)[0]
 
 
-def compile_each(request: Request, feeds: list[Arrays]) -> Iterator[dict[str, Any]]:
-    model, counted = None, 0
+def compile_each(request: Request, feeds: list[Arrays]) -> tuple[list[dict[str, Any]], Provider]:
+    model, counted, done = None, 0, []
     for number, feed in enumerate(feeds, 1):
         say(f"[{number}/{len(feeds)}] {describe_shapes(shapes_of(feed))}...")
         model = model or open_model(request)  # with fixed shapes, this is what compiles
         if model.scheduler.depends_on_shapes and (model.scheduler.fixed is None or not model.latest):
+            model.scheduler.planner.prove(feed, model.scheduler.dimensions)  # a stored size would need no proof
             as_session(model, request).run(None, feed)
             model.usage.unsaved.clear()  # that was no use
-        compiles = model.scheduler.connect().catalog.compiles
-        yield {"shapes": shapes_of(feed), "compiled": compiles > counted}
-        counted = compiles
+        catalog = model.scheduler.connect().catalog
+        done.append({"shapes": shapes_of(feed), "compiled": catalog.compiles > counted})
+        counted = catalog.compiles
+    return done, catalog.setup.provider

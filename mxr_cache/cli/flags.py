@@ -1,4 +1,4 @@
-"""The command line's flags: the checker's, and those of list, clear and warm."""
+"""The command line's flags: the checker's, and those of the commands."""
 
 import argparse
 import math
@@ -15,9 +15,11 @@ from mxr_cache.system.files import absolute
 from mxr_cache.version import __version__
 
 COMMANDS = {
+    "run": "Run a Python program with its models on the AMD GPU, through the cache.",
+    "stats": "Show how many runs the GPU answered, and why the CPU answered the rest.",
+    "warm": "Compile a model ahead of time, so that cached_session() and enable() find it stored.",
     "list": "Show the entries of a cache.",
     "clear": "Remove entries from a cache. Other files stay.",
-    "warm": "Compile a model ahead of time, so that cached_session() and enable() find it stored.",
 }
 
 
@@ -45,11 +47,11 @@ def option_flag(text: str) -> tuple[str, str]:
     return key, str(absolute(value)) if key == DATA_FOLDER and value else value  # each start has its own folder
 
 
-def dim_sizes_flag(text: str) -> tuple[str, list[float]]:
+def dim_sizes_flag(text: str, least: int = 0) -> tuple[str, list[float]]:
     name, _, sizes = text.rpartition("=")
     if not name or not sizes.strip():
         raise argparse.ArgumentTypeError(f"'{text}' must have the form NAME=SIZE, with no spaces around the =")
-    return name, [number(int, 0, size) for size in sizes.removesuffix(",").split(",")]
+    return name, [number(int, least, size) for size in sizes.removesuffix(",").split(",")]
 
 
 def dim_flag(text: str) -> tuple[str, float]:
@@ -94,17 +96,31 @@ def parse_command(command: str, argv: list[str]) -> argparse.Namespace:
         add("--model", metavar="PATH", type=absolute, required=True, help="the ONNX file")
         many("--dim", metavar="NAME=SIZES", type=dim_sizes_flag, help="as in N=1,4,8; repeatable; default 1")
         many("--inputs", metavar="FILE.npz", type=absolute, help="inputs whose shapes to compile for; repeatable")
+        sizes = partial(dim_sizes_flag, least=1)
+        many("--pad", metavar="NAME=SIZES", type=sizes, help="prove the padding, and compile each size; repeatable")
         add_provider_flags(parser)
     add("--cache-dir", metavar="DIR", type=absolute, help="default: MXR_CACHE_DIR, or mxr-cache in your cache folder")
-    add("--json", action="store_true", help="print one JSON object")
+    if command == "run":
+        parser.usage = "%(prog)s [flags] (SCRIPT | -m MODULE) [ARGS]"
+        add("--wait", action="store_true", help="wait for each compile, where else the CPU answers meanwhile")
+        add("-m", action="store_true", help="the program is a module")
+        add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+        add_provider_flags(parser)
+        parser.set_defaults(provider=None, optimization=None)  # a library's own optimization level then holds
+    else:
+        add("--json", action="store_true", help="print one JSON object")
     return parser.parse_args(argv)
 
 
 def parse_flags(argv: list[str]) -> argparse.Namespace:
+    commands = "".join(f"  {name:7}{purpose}\n" for name, purpose in COMMANDS.items())
     parser = Parser(
-        description="Run an ONNX model in each caching mode. Did it load from disk, and are its outputs right?",
-        epilog="Exit codes: 0 all ok; 1 something is not; 2 nothing could be checked; 130 interrupted. "
-        "The commands list, clear and warm look after the cache of cached_session(); each has its own --help.",
+        usage="%(prog)s [COMMAND] [flags]",
+        description=f"commands, each with its own --help:\n{commands}\n"
+        "With no command, the checker runs an ONNX model in each caching mode.\n"
+        "Did it load from disk, and are its outputs right?",
+        epilog="The checker's exit codes: 0 all ok; 1 something is not; 2 nothing could be checked; 130 interrupted.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)

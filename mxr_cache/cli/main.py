@@ -1,4 +1,4 @@
-"""The command line: the checker, or one of the commands list, clear and warm."""
+"""The command line: the checker, or one of the commands."""
 
 import json
 import signal
@@ -6,8 +6,10 @@ import sys
 from contextlib import ExitStack, suppress
 
 from mxr_cache.check.checker import run_checker
-from mxr_cache.cli.commands import clear, list_entries, warm
+from mxr_cache.cli.commands import clear, install_if_asked, list_entries, warm
 from mxr_cache.cli.flags import COMMANDS, parse_command, parse_flags
+from mxr_cache.cli.program import execute, prepare
+from mxr_cache.cli.stats import stats
 from mxr_cache.provider.advice import advise
 from mxr_cache.system.errors import UserError, printable, say
 
@@ -20,6 +22,8 @@ def main(argv: list[str] | None = None) -> int:
 def run(argv: list[str] | None = None, download: bool = True) -> int:
     """`download` says whether a missing resnet50.onnx may be fetched."""
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["run"]:
+        return run_program(argv[1:])
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with ExitStack() as undo:
@@ -38,10 +42,23 @@ def run(argv: list[str] | None = None, download: bool = True) -> int:
         return run_checker(flags)
 
 
+def run_program(argv: list[str]) -> int:
+    """The streams and the signals are the program's, and so is any exception."""
+    try:
+        flags = parse_command("run", argv)
+        install_if_asked(flags)
+        program = prepare(flags)
+    except UserError as error:
+        say(f"error: {error}")
+        return 2
+    execute(program)
+    return 0
+
+
 def run_command(command: str, argv: list[str]) -> int:
     flags = parse_command(command, argv)
     try:
-        report = {"list": list_entries, "clear": clear, "warm": warm}[command](flags)
+        report = {"stats": stats, "list": list_entries, "clear": clear, "warm": warm}[command](flags)
         print(json.dumps(report.data, indent=2) if flags.json else "\n".join(map(printable, report.lines)), flush=True)
     except KeyboardInterrupt:
         say("error: Interrupted.")

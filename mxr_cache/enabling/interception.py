@@ -26,11 +26,13 @@ from mxr_cache.provider.machine import NO_RADEON, may_have_radeon
 from mxr_cache.provider.search import Search
 from mxr_cache.provider.sessions import OWN_SESSION
 from mxr_cache.provider.setup import AMDGPU_EP, CPU, MIGRAPHX_EP, Provider
+from mxr_cache.session import reasons
 from mxr_cache.session.handle import CachedSession
 from mxr_cache.session.shared import CpuOpener, SharedModel
 from mxr_cache.session.sharing import shared_models
+from mxr_cache.store.usage import Record, Usage
 from mxr_cache.system.errors import UserError, log, one_line, printable
-from mxr_cache.system.files import absolute
+from mxr_cache.system.files import absolute, fingerprint
 from mxr_cache.system.forks import kept_in_forks
 
 TAKEN_OVER = {CPU.ep_name, MIGRAPHX_EP.ep_name, AMDGPU_EP.ep_name, "AzureExecutionProvider"}  # Azure's computes nothing
@@ -77,7 +79,7 @@ class Interception:
     open_as_asked: Callable[..., None] = Session.__init__
     rules: list[Rule] = field(default_factory=list)
     calls: "weakref.WeakKeyDictionary[Any, Calls]" = field(default_factory=weakref.WeakKeyDictionary)
-    left_alone: dict[str, str] = field(default_factory=dict)  # why, by model
+    left_alone: set[str] = field(default_factory=set)  # the models whose usage record says so
     tensors: DeviceTensors = field(default_factory=DeviceTensors)
 
     def install(self) -> None:
@@ -126,7 +128,7 @@ class Interception:
             return False
         model: ModelFile = path_or_bytes if isinstance(path_or_bytes, bytes) else absolute(path_or_bytes)
         if not rule or (why := rule.why_no_gpu or other_accelerator(asked, calls or [])):
-            self.leave_alone(model, logging.INFO, why if rule else "no pattern of `models` matches it")
+            self.leave_alone(model, rule, logging.INFO, why if rule else "no pattern of `models` matches it")
             return False
         on_cpu = [(CPU.ep_name, asked.get(CPU.ep_name, {}))]
 
@@ -144,20 +146,26 @@ class Interception:
             ]
             cpu = CpuOpener(repr([own_settings, calls, on_cpu, others]), open_on_cpu)
             shared = shared_models(os.getpid()).get(request, lambda: rule.open_model(request, cpu))
+            if shared.cpu_sessions:  # now, since the model's file may be gone by the first run
+                shared.on_cpu(cpu)
             setattr(session, CACHED, CachedSession(shared, cpu, request.settings))
             self.tensors.find_gpu = functools.partial(gpu_of, rule.choice, weakref.ref(shared))
             return True
         except Exception as error:  # onnxruntime's errors have no common base
             why = one_line(error)
         self.open_as_asked(session, path_or_bytes, sess_options, providers, provider_options, **others)
-        self.leave_alone(model, logging.WARNING, why)  # unless that has raised
+        self.leave_alone(model, rule, logging.WARNING, why)  # unless that has raised
         return True
 
-    def leave_alone(self, model: ModelFile, level: int, why: object) -> None:
-        self.left_alone[describe_model(model)] = str(why)
-        log.log(
-            level, "%s", printable(f"This session is left as its library asked for it: {why} [{describe_model(model)}]")
-        )
+    def leave_alone(self, model: ModelFile, rule: Rule | None, level: int, why: object) -> None:
+        name = describe_model(model)
+        log.log(level, "%s", printable(f"This session is left as its library asked for it: {why} [{name}]"))
+        if rule and name not in self.left_alone:
+            self.left_alone.add(name)
+            tag, files = fingerprint(name), [model] if isinstance(model, Path) else []
+            usage = Usage(rule.request.cache_dir, tag[:8], Record(name if files else "", tag), files)
+            usage.unsaved[(), reasons.LEFT_ALONE.format(why)] = 0
+            usage.save()
 
 
 def other_accelerator(asked: Iterable[str], calls: Calls) -> str | None:

@@ -35,10 +35,12 @@ class Backlog:
             self.jobs, self.process = {}, os.getpid()
         return set(self.jobs)
 
-    def add(self, key: ShapeKey, submit: Callable[[], "concurrent.futures.Future[Outcome]"]) -> None:
+    def add(self, key: ShapeKey, submit: Callable[[], "concurrent.futures.Future[Outcome]"]) -> bool:
+        """Returns whether the job is new."""
         with NO_FORK:  # which also keeps two threads from asking for the same
-            if key not in self.awaited():
+            if is_new := key not in self.awaited():
                 self.jobs[key] = submit()
+            return is_new
 
     def finished(self) -> Iterator[tuple[ShapeKey, Outcome]]:
         """Each stays awaited until the caller has dealt with it, so that no other thread asks for it again."""

@@ -2,7 +2,9 @@
 
 from mxr_cache.system.errors import NotCached, one_line
 
-COMPILING = "Its program was not ready yet. The compile goes on after the application ends, so the next start has it."
+COMPILING = "The program was not compiled yet. A compile goes on after the application ends, so just start it again."
+UNFINISHED = "A compile was begun, but stored nothing. The next start tries again, and `warm` shows what goes wrong."
+QUEUE_FULL = "Too many compiles were waiting already. A later run asks again, and `models` can leave models out."
 NEW_SHAPES = "Those input shapes were new, and a shape is compiled from its second use. If they vary, pad or pin them."
 CROWDED = "More input shapes are in use than programs stay loaded. Pad them to a few sizes, or raise `resident`."
 NOT_STORED = "No program is stored for those shapes, and only_if_cached forbids a compile. Store one with `warm`."
@@ -10,6 +12,7 @@ NOT_PINNED_SIZE = "Those inputs do not have the sizes that `dims` pins. Change `
 HIDDEN_BINDING = "IOBinding(session) hides its inputs, so it runs on the CPU. Use session.io_binding() for the GPU."
 NO_NODE = "The provider took none of the model's nodes. Give every dimension in `dims`, or export other operators."
 CPU_CHOSEN = "The CPU provider was asked for. Leave out `provider` to use the GPU."
+LEFT_ALONE = "enable() left the session as its library opened it, and counted no runs: {}. Change that to use the GPU."
 
 
 def of_error(error: Exception) -> str:

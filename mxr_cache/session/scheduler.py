@@ -119,6 +119,7 @@ class Scheduler:
         if best is not None and not self.resident.has_place_for(key, self.backlog.awaited()):
             return Plan(key, why_on_cpu=reasons.CROWDED), None
         if best is not None and (program := self.connect().load(best)):
+            self.asked.pop(key, None)
             program.last_use, job = now, self.better_program(feed, best, dimensions)
             return self.plan_on(best, shapes, dimensions)._replace(job=job), program
         self.note_miss(wished)
@@ -172,7 +173,9 @@ class Scheduler:
             and not (self.programs and self.programs.catalog.has_old_program(shapes))
         ):
             return reasons.NEW_SHAPES
-        return None if self.resident.has_place_for(key, awaited) else reasons.CROWDED
+        if not self.resident.has_place_for(key, awaited):
+            return reasons.CROWDED
+        return reasons.QUEUE_FULL if client.is_full() else None
 
     def note_miss(self, key: ShapeKey) -> None:
         most = max(MANY_SHAPES, self.request.resident or 0)
@@ -183,8 +186,7 @@ class Scheduler:
                 self.request.warn(f"The inputs have come in {len(self.missed)} shapes already. {cure}")
 
     def submit(self, key: ShapeKey, inputs: Inputs, dimensions: list[Dimension]) -> None:
-        self.asked[key] += 1
-        if self.asked[key] > MOST_JOBS and self.programs:
+        if self.asked[key] >= MOST_JOBS and self.programs and key not in self.backlog.awaited():
             del self.asked[key]
             why = self.source.store.explain_miss(self.programs.catalog.key(dict(key)), self.source.path)
             return self.note_failure(key, Passing(f"What was compiled cannot be loaded: {why}"))
@@ -203,7 +205,7 @@ class Scheduler:
             self.fixed is None,
             self.spare.path if self.spare else None,
         )
-        self.backlog.add(key, lambda: client.submit(job))
+        self.asked[key] += self.backlog.add(key, lambda: client.submit(job))
 
     def collect(self) -> list[ShapeKey]:
         """Take note of the jobs that are done, and return their keys."""

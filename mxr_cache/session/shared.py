@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
+from mxr_cache.building import client
 from mxr_cache.building.choosing import GpuChoice
 from mxr_cache.building.obtain import Refused
 from mxr_cache.building.request import Request
@@ -29,6 +30,9 @@ from mxr_cache.store.usage import Record, Usage
 from mxr_cache.system.errors import KEYWORDS, ModelChanged, UserError
 from mxr_cache.system.failure import CALLERS_MISTAKES
 from mxr_cache.system.files import absolute
+from mxr_cache.system.forks import is_worker
+
+CANCELLED = "terminate flag"  # in the error of a run that RunOptions.terminate has ended
 
 
 class CpuOpener(NamedTuple):
@@ -98,7 +102,8 @@ class SharedModel:
         elif self.request.falls_back:  # now, since the model's file may be gone by the time that a new shape comes
             session = self.on_cpu(cpu)
             self.latest = None if self.request.wait else session
-            if scheduler.fixed is not None and not self.request.wait and not scheduler.backlog.why_not_compile(()):
+            is_wanted = not (self.request.wait or scheduler.backlog.why_not_compile(()) or client.is_full())
+            if scheduler.fixed is not None and is_wanted:
                 scheduler.submit(scheduler.key(scheduler.fixed), Inputs(scheduler.fixed, {}), [])
         self.source.watch.require_unchanged()
 
@@ -155,7 +160,8 @@ class SharedModel:
         try:
             return plan, program, self.answer_with(program, plan, run, feed)
         except BaseException as error:
-            if program.spoiled or (self.request.falls_back and not isinstance(error, CALLERS_MISTAKES)):
+            is_callers = isinstance(error, CALLERS_MISTAKES) or CANCELLED in str(error)
+            if program.spoiled or (self.request.falls_back and not is_callers):
                 resident.drop(program)
             if not isinstance(error, Refused) or tries == 1:
                 raise
@@ -180,6 +186,8 @@ class SharedModel:
         session = self.latest = self.on_cpu(run.cpu)
         result = run.call(session, on_host(run.feed))
         self.usage.unsaved[shapes, why] += 1
+        if why == reasons.NEW_SHAPES and is_worker():
+            self.usage.save()
         return result, session
 
     def answer_after(self, error: Exception, run: Run, shapes: ShapeKey, key: ShapeKey) -> tuple[Any, Session]:

@@ -14,7 +14,9 @@ import xxhash
 
 from mxr_cache.building.request import Request
 from mxr_cache.provider.environment import FILE_SETTING, with_absolute_files
+from mxr_cache.provider.setup import DATA_FOLDER
 from mxr_cache.session.shared import SharedModel
+from mxr_cache.store.usage import save_all
 from mxr_cache.system.files import stamp
 
 LINGER_SECONDS = 60  # for which a model that has been opened twice outlives its last session
@@ -30,6 +32,8 @@ class SharedModels:
             threading.Thread(target=look_after, args=(weakref.ref(self),), name="mxr_cache", daemon=True).start()
 
     def get(self, request: Request, open_model: Callable[[], SharedModel]) -> SharedModel:
+        if request.settings.get("enable_profiling") or DATA_FOLDER in request.options:
+            return open_model()  # a profile is one session's, and nothing watches the weights in that folder
         key = sharing_key(request)
         is_again = key in self.locks
         with self.locks.setdefault(key, threading.Lock()):
@@ -49,9 +53,7 @@ class SharedModels:
                 self.kept[key] = model, time.monotonic() + LINGER_SECONDS
             elif time.monotonic() > until:
                 self.kept.pop(key, None)
-        for reference in self.models.valuerefs():
-            if alive := reference():
-                alive.usage.save()
+        save_all()
 
 
 def look_after(reference: "weakref.ref[SharedModels]") -> None:
@@ -70,12 +72,11 @@ def shared_models(process: int) -> SharedModels:
 
 
 def sharing_key(request: Request) -> str:
-    """All but the settings, which shape no program. A profile, though, is one session's."""
+    """All but the settings, which shape no program."""
     model = request.model
     name = (
         Path(os.path.realpath(model.parent), model.name) if isinstance(model, Path) else xxhash.xxh3_128_digest(model)
     )
     named = with_absolute_files(request.options | request.variables)
     tables = [stamp(Path(value)) for key, value in named.items() if FILE_SETTING.search(key)]
-    settings = request.settings if request.settings.get("enable_profiling") else {}
-    return repr([name, tables, replace(request, model=b"", settings=settings)])
+    return repr([name, tables, replace(request, model=b"", settings={})])

@@ -1,6 +1,7 @@
 """What `list` and `clear` do with a cache folder."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from mxr_cache.provider.identity import checksum
 from mxr_cache.store import migrate, usage
 from mxr_cache.store.entry import MANIFEST, Damaged, Manifest, Unreadable, last_use, remove_entry
 from mxr_cache.store.folder import ENTRY_NAME, WORK, Store
+from mxr_cache.store.key import PROGRAM, Key
 from mxr_cache.system.errors import UserError
 from mxr_cache.system.files import fingerprint, is_link
 
@@ -20,6 +22,7 @@ class Row(NamedTuple):
     provider: str
     size: int
     last_use: float
+    facts: tuple[str, ...] = ()  # what tells it from other entries of its model
 
 
 def is_entry(folder: Path) -> bool:
@@ -54,11 +57,26 @@ def rows(store: Store) -> list[Row]:
             if manifest := read_manifest(folder):
                 key, model = manifest.key, manifest.model_path or "(given as bytes)"
                 size = sum(size for size, _ in manifest.files.values()) + (folder / MANIFEST).stat().st_size
-                found.append(Row(key.kind, model, key.shapes, key.setup.get("provider", ""), size, last_use(folder)))
+                provider = key.setup.get("provider", "")
+                found.append(Row(key.kind, model, key.shapes, provider, size, last_use(folder), tuple(facts_of(key))))
     for old in migrate.old_entries(store):
         if old.size:
-            found.append(Row("program", f"(of release 1.x: {old.folder})", {}, "unknown", old.size, last_use(old.path)))
+            found.append(Row(PROGRAM, f"(of release 1.x: {old.folder})", {}, "unknown", old.size, last_use(old.path)))
     return sorted(found, key=lambda row: -row.last_use)
+
+
+def facts_of(key: Key) -> Iterator[str]:
+    """The key in short words. What the user has set is spelt out, and what is long becomes a checksum."""
+    yield f"weights {fingerprint([key.model, key.data])[:6]}"
+    if key.kind != PROGRAM and key.shapes:
+        yield f"inputs {key.shapes}"
+    for part, value in key.setup.items():
+        if part in ("options", "variables", "dimensions"):
+            yield from (f"{name}={setting}" for name, setting in value.items())
+        elif isinstance(value, str) and part != "provider":
+            yield f"{part} {value}" if len(value) <= 60 else f"{part} {value.split()[0]} ({fingerprint(value)[:6]})"
+        elif value and part != "provider":
+            yield f"{part} {fingerprint(value)[:6]}"
 
 
 def is_for(manifest: Manifest, model: Path) -> bool:

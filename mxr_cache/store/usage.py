@@ -4,11 +4,13 @@ import json
 import os
 import re
 import shutil
+import threading
+import weakref
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mxr_cache.graph.feeds import ShapeKey, shape_key
 from mxr_cache.store.entry import keep_as_private, last_use
@@ -76,12 +78,18 @@ def read_record(file: Path) -> Record | None:
 class Usage:
     """One process's counts for one model. run() only adds to `unsaved`."""
 
+    alive: ClassVar["weakref.WeakValueDictionary[int, Usage]"] = weakref.WeakValueDictionary()
+    of_this_start: ClassVar[dict[Path, Record]] = {}  # what this process has saved, by file
+    saving = threading.RLock()
+
     def __init__(self, cache_dir: Path, version: str, blank: Record, originals: list[Path]) -> None:
         self.file = cache_dir / FOLDER / f"{version}{blank.checksum[-8:]}.json"
-        self.blank, self.originals, self.process = blank, originals, os.getpid()
+        self.blank, self.originals = blank, originals
         self.unsaved: Runs = Counter()
         self.steady_shapes: ShapeKey | None = None  # as of the last reading of the record
         self.may_warn = True
+        Usage.alive[id(self)] = self
+        Usage.of_this_start.setdefault(self.file, replace(blank, counts={}))
 
     def stored(self) -> Record:
         record = read_record(self.file)
@@ -93,10 +101,14 @@ class Usage:
         return Record(self.blank.model, self.blank.checksum, self.blank.dimensions, record.counts if record else {})
 
     def save(self) -> None:
-        if not self.unsaved or self.process != os.getpid():  # a fork would count its parent's runs again
-            return
-        runs, self.unsaved, record = self.unsaved, Counter(), self.stored()
-        record.add(runs)
+        with Usage.saving:
+            if self.unsaved:
+                runs, self.unsaved, record = self.unsaved, Counter(), self.stored()
+                Usage.of_this_start[self.file].add(runs)
+                record.add(runs)
+                self.write(record)
+
+    def write(self, record: Record) -> None:
         counts = [[dict(shapes), *count] for shapes, count in record.counts.items()]
         draft = self.file.with_suffix(f".{os.urandom(4).hex()}.new")
         try:
@@ -123,3 +135,20 @@ class Usage:
         if self.may_warn:
             self.may_warn = False
             log.info("%s", printable(f"Counts of runs are lost, since {self.file} cannot be used: {why}"))
+
+
+def save_all() -> None:
+    for reference in Usage.alive.valuerefs():
+        if usage := reference():
+            usage.save()
+
+
+def forget_parents_runs() -> None:
+    """Or a fork would count them again."""
+    Usage.saving = threading.RLock()
+    for usage in Usage.alive.values():
+        usage.unsaved.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=forget_parents_runs)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from typing import TypeVar
@@ -15,6 +16,11 @@ def kept_in_forks(session: T) -> T:
     """Freeing a session waits for its threads, and in a fork that can be for ever."""
     SESSIONS.add(session)
     return session
+
+
+def is_worker() -> bool:
+    """Whether multiprocessing has started this process. It then ends with no exit handlers."""
+    return "multiprocessing" in sys.modules and bool(sys.modules["multiprocessing"].parent_process())
 
 
 def keep_sessions() -> None:

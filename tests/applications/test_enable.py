@@ -86,7 +86,7 @@ def test_a_session_that_asks_for_another_accelerator_is_left_alone_and_the_log_s
     assert is_untouched(InferenceSession(model, policy))
     assert is_untouched(InferenceSession(model, providers=[CPU, ("DmlExecutionProvider", {})]))
     assert log.saying("chooses a provider") and log.saying("asks for DmlExecutionProvider")
-    assert not log.warnings and not cache.exists()
+    assert not log.warnings and not harness.entries(cache)
 
 
 @pytest.mark.version
@@ -132,7 +132,7 @@ def test_what_cannot_carry_over_leaves_the_session_alone_with_one_warning(standi
         assert is_untouched(session) and answerer(session, seed=int(words == "add_initializer")) == "cpu"
         (warning,) = log.warnings
         assert words in warning and str(model) in warning, warning
-    assert Path("saved.onnx").exists() and not cache.exists()
+    assert Path("saved.onnx").exists() and not harness.entries(cache)
 
 
 @pytest.mark.version

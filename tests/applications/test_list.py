@@ -8,7 +8,7 @@ import pytest
 from applications.helpers import answerer, command, error_of, listed, programs
 from support import harness, models
 
-BOTH_COMMANDS = pytest.mark.parametrize("words", [["list"], ["clear", "--all"]], ids=["list", "clear"])
+EACH_COMMAND = pytest.mark.parametrize("words", [["list"], ["stats"], ["clear", "--all"]], ids=lambda w: w[0])
 
 
 def test_json_has_a_row_for_each_entry_the_last_used_first(amd, waiting, model, open_model, cache, capsys):
@@ -29,10 +29,23 @@ def test_the_table_ends_with_a_total_of_all_that_is_ours(standin, waiting, model
     waiting(harness.CPU, model.read_bytes())
     header, *rows, total = command(capsys, "list", "--cache-dir", cache).out.splitlines()
     assert header.split() == ["model", "input", "shapes", "provider", "size", "last", "use"]
-    on_gpu, on_cpu = sorted(rows, key=lambda row: "amdgpu" not in row)
+    on_cpu, copy, on_gpu = sorted(rows, key=lambda row: ("amdgpu" in row, "(model copy)" in row))
+    assert copy.startswith(str(open_model)) and len(listed(capsys, cache)) == 2
     assert on_gpu.startswith(str(open_model)) and "x [3, 32]" in on_gpu and on_cpu.startswith("(given as bytes)")
     assert on_gpu.index(" amdgpu ") == on_cpu.index(" cpu ") == header.index(" provider ")
-    assert total.startswith(f"Total: 2 in {cache}, {harness.size_of(cache) / 1000:.1f} kB, with ")
+    assert total == f"Total: 3 in {cache}, {harness.size_of(cache) / 1000:.1f} kB"
+
+
+def test_rows_of_one_model_show_how_they_differ(standin, waiting, model, cache, capsys):
+    waiting(standin, model)
+    waiting(standin, model, options={"ep.migraphx.fp16_enable": "1"})
+    waiting(standin, models.dense(model, seed=1))
+    standin.library.write_text("AMD stand-in, updated")
+    waiting(standin, model)
+    header, *rows, _ = command(capsys, "list", "--cache-dir", cache).out.splitlines()
+    hows = [row[header.index("differs in") :] for row in rows]
+    assert len(set(hows)) == 4 and ["fp16_enable=1" in how for how in hows].count(True) == 1
+    assert all("weights " in how and "plugin " in how and "onnxruntime" not in how for how in hows)
 
 
 @harness.posix
@@ -61,13 +74,13 @@ def test_a_damaged_entry_is_passed_over_and_stays(standin, waiting, model, cache
     assert listed(capsys, cache) == [] and programs(cache)
 
 
-@BOTH_COMMANDS
+@EACH_COMMAND
 def test_a_cache_that_does_not_exist_yet_is_empty_and_is_not_made(cache, capsys, words):
     result = command(capsys, *words, "--cache-dir", cache)
     assert result.code == 0 and "0.0 kB" in result.out and not cache.exists()
 
 
-@BOTH_COMMANDS
+@EACH_COMMAND
 @pytest.mark.parametrize("as_json", [[], ["--json"]])
 def test_a_folder_that_is_not_ours_is_refused(model, tmp_path, capsys, words, as_json):
     before = harness.contents(tmp_path)

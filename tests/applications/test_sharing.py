@@ -2,18 +2,23 @@
 
 import gc
 import json
+import multiprocessing
 import os
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnxruntime as ort
 import pytest
-from applications.helpers import InferenceSession, answerer, in_own_process, programs
+from applications.helpers import InferenceSession, answerer, in_own_process, ones, programs
 from support import harness, models
 
 import mxr_cache
 from mxr_cache import cached_session
+from mxr_cache.provider.setup import DATA_FOLDER
 from mxr_cache.session import sharing
+from mxr_cache.session.scheduler import Scheduler
 from mxr_cache.store import usage
 
 
@@ -117,3 +122,65 @@ def test_every_stored_program_is_used(amd, at_once, waiting, open_model):
     assert {answerer(stored, batch) for batch in range(1, 9)} == {"gpu"}
     session = at_once(amd, open_model)
     assert {answerer(session, batch) for batch in range(1, 9)} == {"gpu"}
+
+
+def test_weights_in_a_folder_of_their_own_are_read_anew_by_each_session(standin, at_once, tmp_path):
+    (tmp_path / "weights").mkdir()
+    options, sessions = {DATA_FOLDER: tmp_path / "weights"}, []
+    for seed in range(3):
+        for old in (tmp_path / "weights").iterdir():
+            old.unlink()
+        model = models.dense(tmp_path / "weights" / "model.onnx", seed, external=True)
+        if not seed:
+            graph = model.rename(tmp_path / "model.onnx")
+        sessions.append(at_once(standin, graph, options=options))
+        assert answerer(sessions[-1], seed=seed) and sessions[-1].wait()
+
+
+def test_each_session_has_its_own_profile(standin, at_once, gate, model):
+    sessions = [at_once(standin, model, settings={"enable_profiling": True}) for _ in range(3)]
+    assert all(answerer(session) and session.end_profiling() for session in sessions)
+    gate.open()
+    assert all(session.wait() for session in sessions)
+
+
+def test_threads_that_meet_a_new_shape_together_reach_the_gpu(amd, at_once, open_model, log, monkeypatch):
+    session, together = at_once(amd, open_model), threading.Barrier(8, timeout=60)
+    assert [answerer(session, 2) for _ in range(2)] and session.wait() and answerer(session, 3) == "cpu"
+    submit = Scheduler.submit
+    monkeypatch.setattr(Scheduler, "submit", lambda *arguments: (together.wait(), submit(*arguments)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(answerer, [session] * 8, [3] * 8))
+    assert session.wait() and answerer(session, 3) == "gpu" and not log.warnings
+
+
+def test_a_cancelled_run_leaves_the_program_loaded(at_once, model):
+    session, cancelled = at_once(harness.CPU, model), ort.RunOptions()
+    assert session.wait() and answerer(session)
+    cancelled.terminate, loaded = True, dict(session._model.scheduler.resident.programs)
+    with pytest.raises(Exception, match="terminate"):
+        session.run(None, ones(), cancelled)
+    assert session._model.scheduler.resident.programs == loaded != {}
+
+
+@in_own_process
+def test_a_second_session_with_other_options_outlives_its_models_file(standin, open_model, cache):
+    mxr_cache.enable(cache, pad={}, **standin.keywords)
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = 1
+    sessions = InferenceSession(open_model), InferenceSession(open_model, settings)
+    open_model.unlink()
+    assert [answerer(session, batch) for batch, session in enumerate(sessions, 1)] == ["cpu"] * 2
+
+
+@harness.posix
+@in_own_process
+def test_the_runs_of_forked_workers_count_once_each(standin, open_model, cache):
+    mxr_cache.enable(cache, pad={}, **standin.keywords)
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = 1  # a fork keeps no threads
+    answerer(session := InferenceSession(open_model, settings))
+    for _ in range(3):
+        (worker := multiprocessing.get_context("fork").Process(target=answerer, args=(session, 3))).start()
+        worker.join()
+    assert sorted(count.cpu for count in records(cache)[0].counts.values()) == [1, 3]

@@ -2,7 +2,19 @@
 
 import numpy as np
 import pytest
-from applications.helpers import answerer, command, encoder, error_of, listed, ones, programs, sentence
+from applications.helpers import (
+    answerer,
+    assert_same,
+    command,
+    encoder,
+    error_of,
+    last_answerer,
+    listed,
+    ones,
+    plain_session,
+    programs,
+    sentence,
+)
 from support import harness
 
 from mxr_cache import cached_session
@@ -54,7 +66,8 @@ def test_the_providers_flags_give_the_entry_of_those_keywords(standin, warm, wai
 def test_an_installer_can_call_it_for_the_default_folder(amd, here, open_model):
     words = "-m", "mxr_cache", "warm", "--model", open_model, "--dim", "N=2", "--json", *amd.flags
     result = harness.finish(harness.spawn(amd, *words, cwd=harness.ROOT))
-    assert result.code == 0 and result.json == {"entries": [{"shapes": {"x": [2, 32]}, "compiled": True}], "notes": []}
+    entry = {"shapes": {"x": [2, 32]}, "compiled": True}
+    assert result.code == 0 and result.json == {"entries": [entry], "provider": "amdgpu", "notes": []}
     assert answerer(cached_session(open_model, wait=False, **here(amd)), 2) == "gpu"
 
 
@@ -96,3 +109,36 @@ def test_a_crash_is_one_message_and_loses_nothing(amd, warm, open_model, cache):
 
 def test_a_time_out_names_the_flag(standin, warm, model):
     assert "--timeout" in error_of(warm(standin, model, "--timeout", "0.001", children=True))
+
+
+def test_with_pad_the_first_run_of_a_later_start_is_on_the_gpu(amd, warm, at_once, tmp_path):
+    model = encoder(tmp_path / "model.onnx")
+    for compiled in (2, 0):
+        result = warm(amd, model, "--pad", "sequence_length=16,64")
+        assert result.out.startswith(f"Compiled {compiled}") and result.out.splitlines()[1] == "Provider: amdgpu"
+    for length in (5, 40):
+        session = at_once(amd, model, pad={"sequence_length": [16, 64]})
+        assert_same(session.run(None, sentence(length)), plain_session(model).run(None, sentence(length)))
+        assert last_answerer(session) == "gpu"
+
+
+def test_pad_is_proved_even_where_its_sizes_are_stored(amd, warm, at_once, tmp_path):
+    model = encoder(tmp_path / "model.onnx")
+    assert [warm(amd, model, flag, "sequence_length=16").code for flag in ("--dim", "--pad")] == [0, 0]
+    session = at_once(amd, model, pad={"sequence_length": [16]})
+    assert session.run(None, sentence(5)) and last_answerer(session) == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("sequence_length", "NAME=SIZE"),
+        ("sequence_length=0", "1 or more"),
+        ("sequence_length=16;64", "whole number"),
+        ("tokens=16", "no dimension 'tokens' for --pad"),
+        ("sequence_length=16", "sequence_length"),
+    ],
+)
+def test_a_bad_pad_costs_no_compile(standin, warm, tmp_path, value, message):
+    assert message in error_of(warm(standin, encoder(tmp_path / "unmasked.onnx", masked=False), "--pad", value))
+    assert standin.events("compile") == 0

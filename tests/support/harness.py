@@ -103,9 +103,9 @@ def bring_here(backend, monkeypatch, children):
 def forget_shared_models():
     """So that the next session is like the first of a new start. The earlier ones go on."""
     from mxr_cache.session.sharing import shared_models
+    from mxr_cache.store.usage import save_all
 
-    for model in list(shared_models(os.getpid()).models.values()):
-        model.usage.save()
+    save_all()
     shared_models.cache_clear()
 
 

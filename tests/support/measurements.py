@@ -1,11 +1,13 @@
 """What the benchmark measures, each in a process of its own: `measurements.py NAME ARGUMENT...` prints JSON."""
 
 import importlib
+import io
 import json
 import subprocess
 import sys
 import timeit
 import tracemalloc
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -94,7 +96,7 @@ def small_runs(model, cache, library):
 
 
 def among_entries(folder, *counts):
-    """A hit, then a miss, in caches of so many entries. Each miss is a model that no cache has."""
+    """A hit, a miss, stats and list, in caches of so many entries. Each miss is a model that no cache has."""
     from support.models import dense
 
     seeds = iter(range(10**6))
@@ -106,7 +108,17 @@ def among_entries(folder, *counts):
 
     last = {count: [store(count) for _ in range(int(count))][-1][0] for count in counts}
     hits = in_turns(*(partial(cached, last[count], Path(folder, count), "") for count in counts), number=20, rounds=31)
-    return [hits, np.median([[store(count)[1] for count in counts] for _ in range(15)], axis=0).tolist()]
+    for count in counts:
+        for file in Path(folder, count).glob("mxr-*/manifest.json"):
+            model = Path(json.loads(file.read_bytes())["model_path"])
+            session = cached(model, Path(folder, count), "", wait=False)
+            session.run(None, {"x": np.ones((1, 32), np.float32)})
+    with redirect_stdout(io.StringIO()):
+        commands = [
+            in_turns(*(partial(package().main, [name, "--cache-dir", f"{folder}/{n}"]) for n in counts), number=1)
+            for name in ("stats", "list")
+        ]
+    return [hits, np.median([[store(count)[1] for count in counts] for _ in range(15)], axis=0).tolist(), *commands]
 
 
 def hit(what, model, cache):

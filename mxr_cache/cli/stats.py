@@ -1,0 +1,137 @@
+"""The command stats: who answered each model's runs, why the CPU did, and what to do about it."""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mxr_cache.building.request import default_folder
+from mxr_cache.cli.commands import Report
+from mxr_cache.enabling.switch import why_disabled
+from mxr_cache.provider.machine import why_no_amd_gpu
+from mxr_cache.session import reasons
+from mxr_cache.store.entry import Manifest, last_use
+from mxr_cache.store.folder import BUILDERS_TURN, Store
+from mxr_cache.store.key import FAILURE, PADDING_PROOF, PROGRAM
+from mxr_cache.store.manage import open_store
+from mxr_cache.store.notes import is_recent
+from mxr_cache.store.usage import Record, read_record, record_files
+from mxr_cache.system.errors import UserError, one_line
+from mxr_cache.system.files import describe_size
+
+SETTLING_SECONDS = 60  # after the last run, by when a builder has surely taken up its job
+
+
+class Summary(NamedTuple):
+    model: str
+    gpu_runs: int
+    cpu_runs: int
+    reason: str | None
+
+    @property
+    def headline(self) -> str:
+        runs = f"{self.gpu_runs:,} {'run' if self.gpu_runs == 1 else 'runs'}"
+        return f"{self.model}: {runs} on the GPU, {self.cpu_runs:,} on the CPU."
+
+
+def stats(flags: argparse.Namespace) -> Report:
+    store = open_store(flags.cache_dir or default_folder())
+    records = read_records(store)
+    versions = {tag[:8] for tag in store.held_locks() if tag != BUILDERS_TURN}
+    summaries = summarize(records.values(), store, is_settled=not versions and has_settled(store))
+    lines = []
+    for summary in summaries:
+        lines += [summary.headline, *([f"  {summary.reason}"] if summary.reason else [])]
+    if not summaries:
+        lines.append("No runs are recorded. Call mxr_cache.enable(), or start your program with the command `run`.")
+        if why := why_disabled() or why_no_amd_gpu():
+            lines.append(f"Here, enable() does nothing: {why}.")
+    names = {name[:8]: name_of(record) for name, record in records.items()}
+    compiling = sorted({names.get(version, "a model with no recorded run") for version in versions})
+    lines.append(f"Cache: {store.folder}, {describe_size(sum(name.size for name in store.names()))}")
+    lines.append(f"Compiling now: {', '.join(compiling) or 'nothing'}")
+    models = [summary._asdict() for summary in summaries]
+    return Report({"models": models, "cache_dir": str(store.folder), "compiling": compiling}, lines)
+
+
+def read_records(store: Store) -> dict[str, Record]:
+    """By file name, the latest first. Another user's private record is passed over."""
+    records = {}
+    for file in sorted(record_files(store.folder), key=last_use, reverse=True):
+        if record := read_record(file):
+            records[file.name] = record
+        elif os.access(file, os.R_OK):
+            raise UserError(f"The usage record {file} is damaged. Delete that file: it holds only counts of runs.")
+    return records
+
+
+def has_settled(store: Store) -> bool:
+    return all(time.time() - last_use(file) > SETTLING_SECONDS for file in record_files(store.folder))
+
+
+def name_of(record: Record) -> str:
+    return record.model or f"(given as bytes, {record.checksum[:6]})"
+
+
+def summarize(records: Iterable[Record], store: Store, is_settled: bool = False) -> list[Summary]:
+    """One for each model path. The counts are of all its versions. The reason is of the latest, which comes first."""
+    versions = defaultdict(list)
+    for record in records:
+        versions[name_of(record)].append(record)
+    entries = defaultdict(list)
+    for name in store.names():
+        entries[name.version[:6]].append(name)
+    summaries = []
+    for model, (latest, *earlier) in versions.items():
+        counts = [count for record in (latest, *earlier) for count in record.counts.values()]
+        stored = (entry.manifest for entry in store.entries(entries[latest.checksum[:6]]))
+        reason = explain(latest, (one for one in stored if one.key.model == latest.checksum), is_settled)
+        summaries.append(Summary(model, sum(count.gpu for count in counts), sum(count.cpu for count in counts), reason))
+    return summaries
+
+
+def explain(record: Record, stored: Iterable[Manifest], is_settled: bool) -> str | None:
+    """The commonest reason for the CPU, with what the cache has learnt since."""
+    runs: Counter[str] = Counter()
+    for count in record.counts.values():
+        if count.reason:
+            runs[count.reason] += count.cpu
+    reason = max(runs, key=runs.__getitem__, default=None)
+    if reason == reasons.COMPILING:
+        stored = list(stored)
+        for note in stored:
+            if note.key.kind == FAILURE and is_recent(note):
+                return f"{one_line(note.failure)}."
+        if is_settled and not any(manifest.key.kind == PROGRAM for manifest in stored):
+            return reasons.UNFINISHED
+    if reason in (reasons.NEW_SHAPES, reasons.CROWDED):
+        return f"{reason} {padding_advice(record, stored)}".rstrip()
+    return reason
+
+
+def padding_advice(record: Record, stored: Iterable[Manifest]) -> str:
+    """For the named dimensions that vary: a size for the shorter half of the inputs, and a size for all."""
+    lengths = defaultdict(list)
+    for shapes in record.counts:
+        for name, shape in shapes:
+            for dimension, length in zip(record.dimensions.get(name, ()), shape, strict=False):
+                lengths[dimension].append(max(length, 1))
+    refused: set[str] = set()
+    for proof in stored:
+        if proof.key.kind == PADDING_PROOF and proof.failure:
+            for name, axis, _ in proof.key.setup["padded"]:
+                refused.update(record.dimensions.get(name, ())[axis : axis + 1])
+    varying = [dimension for dimension, seen in lengths.items() if dimension and len(set(seen)) > 1]
+    if unsafe := [dimension for dimension in varying if dimension in refused]:
+        return f"Padding {', '.join(unsafe)} would change this model's answers, so give it inputs of a few sizes."
+    pad = {name: sorted({rounded_up(pick(lengths[name])) for pick in (statistics.median_low, max)}) for name in varying}
+    return f"Try pad={json.dumps(pad, ensure_ascii=False)}" if pad else ""
+
+
+def rounded_up(length: int) -> int:
+    """To a power of two."""
+    return 1 << (length - 1).bit_length()
