@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mxr_cache.check.resnet import RESNET_NAME
 from mxr_cache.provider.modes import MODES
@@ -24,6 +24,10 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(allow_abbrev=False, **keywords)
+        self.prog = self.prog.replace("__main__.py", "python -m mxr_cache")
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
@@ -85,7 +89,7 @@ def add_provider_flags(parser: Parser) -> None:
 
 
 def parse_command(command: str, argv: list[str]) -> argparse.Namespace:
-    parser = Parser(description=COMMANDS[command], allow_abbrev=False)
+    parser = Parser(description=COMMANDS[command])
     parser.prog += f" {command}"
     add, many = parser.add_argument, partial(parser.add_argument, action="append", default=[])
     if command == "clear":
@@ -121,7 +125,6 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
         "Did it load from disk, and are its outputs right?",
         epilog="The checker's exit codes: 0 all ok; 1 something is not; 2 nothing could be checked; 130 interrupted.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add, count, amount = parser.add_argument, partial(number, int, 1), partial(number, float, 0)
     many, modes = partial(add, action="append", default=[]), [*MODES, "safe", "all"]

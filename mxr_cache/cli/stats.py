@@ -15,7 +15,7 @@ from mxr_cache.enabling.switch import why_disabled
 from mxr_cache.provider.machine import why_no_amd_gpu
 from mxr_cache.session import reasons
 from mxr_cache.store.entry import Manifest, last_use
-from mxr_cache.store.folder import BUILDERS_TURN, Store
+from mxr_cache.store.folder import Store
 from mxr_cache.store.key import FAILURE, PADDING_PROOF, PROGRAM
 from mxr_cache.store.manage import open_store
 from mxr_cache.store.notes import is_recent
@@ -41,8 +41,8 @@ class Summary(NamedTuple):
 def stats(flags: argparse.Namespace) -> Report:
     store = open_store(flags.cache_dir or default_folder())
     records = read_records(store)
-    versions = {tag[:8] for tag in store.held_locks() if tag != BUILDERS_TURN}
-    summaries = summarize(records.values(), store, is_settled=not versions and has_settled(store))
+    in_work = {tag[:6] for tag in store.held_locks() if "-" in tag}  # how each model's checksum begins
+    summaries = summarize(records, store, is_idle=not in_work)
     lines = []
     for summary in summaries:
         lines += [summary.headline, *([f"  {summary.reason}"] if summary.reason else [])]
@@ -50,20 +50,20 @@ def stats(flags: argparse.Namespace) -> Report:
         lines.append("No runs are recorded. Call mxr_cache.enable(), or start your program with the command `run`.")
         if why := why_disabled() or why_no_amd_gpu():
             lines.append(f"Here, enable() does nothing: {why}.")
-    names = {name[:8]: name_of(record) for name, record in records.items()}
-    compiling = sorted({names.get(version, "a model with no recorded run") for version in versions})
+    names = {record.checksum[:6]: name_of(record) for record in records}
+    compiling = sorted({names.get(model, "a model with no recorded run") for model in in_work})
     lines.append(f"Cache: {store.folder}, {describe_size(sum(name.size for name in store.names()))}")
     lines.append(f"Compiling now: {', '.join(compiling) or 'nothing'}")
     models = [summary._asdict() for summary in summaries]
     return Report({"models": models, "cache_dir": str(store.folder), "compiling": compiling}, lines)
 
 
-def read_records(store: Store) -> dict[str, Record]:
-    """By file name, the latest first. Another user's private record is passed over."""
-    records = {}
+def read_records(store: Store) -> list[Record]:
+    """The latest first. Another user's private record is passed over."""
+    records = []
     for file in sorted(record_files(store.folder), key=last_use, reverse=True):
         if record := read_record(file):
-            records[file.name] = record
+            records.append(record)
         elif os.access(file, os.R_OK):
             raise UserError(f"The usage record {file} is damaged. Delete that file: it holds only counts of runs.")
     return records
@@ -77,7 +77,7 @@ def name_of(record: Record) -> str:
     return record.model or f"(given as bytes, {record.checksum[:6]})"
 
 
-def summarize(records: Iterable[Record], store: Store, is_settled: bool = False) -> list[Summary]:
+def summarize(records: Iterable[Record], store: Store, is_idle: bool = False) -> list[Summary]:
     """One for each model path. The counts are of all its versions. The reason is of the latest, which comes first."""
     versions = defaultdict(list)
     for record in records:
@@ -85,16 +85,16 @@ def summarize(records: Iterable[Record], store: Store, is_settled: bool = False)
     entries = defaultdict(list)
     for name in store.names():
         entries[name.version[:6]].append(name)
-    summaries = []
+    summaries, is_settled = [], is_idle and has_settled(store)
     for model, (latest, *earlier) in versions.items():
         counts = [count for record in (latest, *earlier) for count in record.counts.values()]
         stored = (entry.manifest for entry in store.entries(entries[latest.checksum[:6]]))
-        reason = explain(latest, (one for one in stored if one.key.model == latest.checksum), is_settled)
+        reason = explain(latest, (one for one in stored if one.key.model == latest.checksum), is_idle, is_settled)
         summaries.append(Summary(model, sum(count.gpu for count in counts), sum(count.cpu for count in counts), reason))
     return summaries
 
 
-def explain(record: Record, stored: Iterable[Manifest], is_settled: bool) -> str | None:
+def explain(record: Record, stored: Iterable[Manifest], is_idle: bool, is_settled: bool) -> str | None:
     """The commonest reason for the CPU, with what the cache has learnt since."""
     runs: Counter[str] = Counter()
     for count in record.counts.values():
@@ -106,7 +106,9 @@ def explain(record: Record, stored: Iterable[Manifest], is_settled: bool) -> str
         for note in stored:
             if note.key.kind == FAILURE and is_recent(note):
                 return f"{one_line(note.failure)}."
-        if is_settled and not any(manifest.key.kind == PROGRAM for manifest in stored):
+        if is_idle and any(manifest.key.kind == PROGRAM for manifest in stored):
+            return reasons.COMPILED
+        if is_settled:
             return reasons.UNFINISHED
     if reason in (reasons.NEW_SHAPES, reasons.CROWDED):
         return f"{reason} {padding_advice(record, stored)}".rstrip()

@@ -3,6 +3,7 @@
 from mxr_cache.system.errors import NotCached, one_line
 
 COMPILING = "The program was not compiled yet. A compile goes on after the application ends, so just start it again."
+COMPILED = "The CPU answered until the program was compiled. It is stored now, so there is nothing to do."
 UNFINISHED = "A compile was begun, but stored nothing. The next start tries again, and `warm` shows what goes wrong."
 QUEUE_FULL = "Too many compiles were waiting already. A later run asks again, and `models` can leave models out."
 NEW_SHAPES = "Those input shapes were new, and a shape is compiled from its second use. If they vary, pad or pin them."

@@ -10,7 +10,7 @@ from mxr_cache.provider.identity import checksum
 from mxr_cache.store import migrate, usage
 from mxr_cache.store.entry import MANIFEST, Damaged, Manifest, Unreadable, last_use, remove_entry
 from mxr_cache.store.folder import ENTRY_NAME, WORK, Store
-from mxr_cache.store.key import PROGRAM, Key
+from mxr_cache.store.key import PADDING_PROOF, PROGRAM, Key
 from mxr_cache.system.errors import UserError
 from mxr_cache.system.files import fingerprint, is_link
 
@@ -68,14 +68,18 @@ def rows(store: Store) -> list[Row]:
 def facts_of(key: Key) -> Iterator[str]:
     """The key in short words. What the user has set is spelt out, and what is long becomes a checksum."""
     yield f"weights {fingerprint([key.model, key.data])[:6]}"
+    if key.kind == PADDING_PROOF:
+        yield from (f"{name} axis {axis} ({key.setup['as']})" for name, axis, _ in key.setup["padded"][:1])
     if key.kind != PROGRAM and key.shapes:
         yield f"inputs {key.shapes}"
     for part, value in key.setup.items():
         if part in ("options", "variables", "dimensions"):
             yield from (f"{name}={setting}" for name, setting in value.items())
-        elif isinstance(value, str) and part != "provider":
+        elif part in ("provider", "padded", "as"):
+            continue
+        elif isinstance(value, str):
             yield f"{part} {value}" if len(value) <= 60 else f"{part} {value.split()[0]} ({fingerprint(value)[:6]})"
-        elif value and part != "provider":
+        elif value:
             yield f"{part} {fingerprint(value)[:6]}"
 
 

@@ -52,6 +52,7 @@ def test_it_counts_across_starts_and_versions_until_clear(amd, at_once, gate, mo
     assert folder.startswith(f"Cache: {cache}, ") and compiling == f"Compiling now: {model}"
     gate.open()
     assert session.wait() and answerer(session) == "gpu" and "1 run on the GPU" in stats().out
+    assert reasons.COMPILED in stats().out
     session = at_once(amd, models.dense(model, seed=1))
     assert session.wait() and answerer(session, seed=1) == "gpu"
     assert stats("--json").json["models"] == [dict(model=str(model), gpu_runs=2, cpu_runs=2, reason=None)]
