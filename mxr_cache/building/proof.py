@@ -2,11 +2,12 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.graph.compare import Array, Arrays, Tolerance, compare_arrays
 from mxr_cache.graph.dataflow import scores_behind
@@ -19,16 +20,35 @@ from mxr_cache.provider.reference import CpuReference, open_changed, plain_cpu, 
 from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.setup import Setup
 from mxr_cache.system.errors import one_line
+from mxr_cache.system.lazy import cached_property
 
 ROUNDING = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # the relative error that is allowed, by the bytes of a floating-point number
 WIDEST_ROUNDING = {2: 2e-3, 4: 5e-4, 8: 1e-12}  # where the CPU's own outputs are seen to move that far
 SUMMING_ERROR = 1e-6  # of a long sum in another order. To see that, the inputs and weights are moved by so much
+SHORT = 3  # the length of a short run. A single token would show nothing of how positions are scaled
+
+Trial = tuple[int, int, Feed]  # a length, the size that it is padded to, and inputs of that length
 
 
 class Proof(NamedTuple):
     cut_axes: CutAxes
     refusal: str = ""
     is_final: bool = True  # else other inputs of the caller's may show more
+    largest: int = 0  # the size up to which a short run is proved. A model may compute in another way above some size
+
+
+class Probe(NamedTuple):
+    """The model on the CPU, with the scores behind its class numbers as further outputs."""
+
+    session: Session
+    outputs: set[str]  # the model's own
+    scores: Mapping[str, str]
+
+
+@dataclass
+class Evidence:
+    cut_axes: CutAxes = field(default_factory=CutAxes)
+    values: dict[tuple[str, int], set[bytes]] = field(default_factory=lambda: defaultdict(set))  # by output and length
 
 
 @dataclass(frozen=True)
@@ -39,45 +59,71 @@ class Prover:
     dims: Mapping[str, int]
     feed: Feed  # the caller's, unpadded
 
-    def prove(self, dimension: Dimension) -> Proof:
-        if self.model.random_outputs:
-            return refused(dimension, "cannot be checked, since a random operator feeds the outputs")
+    @cached_property
+    def probe(self) -> Probe | str:
+        """Or why there is none."""
         proto = parse_model(self.file)
         outputs, scores = {value.name for value in proto.graph.output}, scores_behind(proto.graph)
         for name in set(scores.values()) - outputs:  # a class number would hide a change until it tips
             proto.graph.output.add(name=name)
         try:
-            session = open_changed(proto, self.model, self.file, plain_cpu(self.setup), self.dims)
+            return Probe(open_changed(proto, self.model, self.file, plain_cpu(self.setup), self.dims), outputs, scores)
         except Exception as error:  # onnxruntime's errors have no common base
-            return refused(
-                dimension, f"cannot be checked, since the CPU cannot run the model: {one_line(error)}", False
-            )
-        cut_axes = CutAxes()
-        seen: dict[tuple[str, int], set[bytes]] = defaultdict(set)  # each output's values, at each length
-        for length, size, feed in self.trials(dimension):
-            expected = run_if_possible(lambda: session, feed)
-            padded = expected and run_if_possible(lambda: session, dimension.resized(feed, size))
+            return f"cannot be checked, since the CPU cannot run the model: {one_line(error)}"
+
+    def prove(self, dimension: Dimension) -> Proof:
+        if self.model.random_outputs:
+            return refused(dimension, "cannot be checked, since a random operator feeds the outputs")
+        if isinstance(probe := self.probe, str):
+            return refused(dimension, probe, False)
+        evidence = Evidence()
+        if why := self.objection(probe, dimension, self.trials(dimension), evidence):
+            return refused(dimension, why)
+        moved = {name for (name, _), values in evidence.values.items() if len(values) > 1}
+        moved |= {name for name, _ in evidence.values} & self.model.constant_outputs
+        for name in sorted(probe.outputs - moved):
+            if probe.scores.get(name) not in moved:
+                why = f"the CPU gave no numbers for '{name}' that move with the inputs, padded and unpadded"
+                return refused(dimension, f"cannot be checked, since {why}", False)
+        if dimension.kind == BATCH and any(evidence.cut_axes.get(name) != [0] for name in probe.outputs):
+            return refused(dimension, "is not automatic, since it does not lead every output")
+        proof = Proof({name: axes for name, axes in evidence.cut_axes.items() if name in probe.outputs})
+        size = dimension.sizes[-1] if dimension.kind == GIVEN else dimension.size_for(shapes_of(self.feed)) or 1
+        extended = self.extend(dimension, proof, size)
+        return extended if extended.is_final else proof  # the model may take only a smaller size
+
+    def extend(self, dimension: Dimension, proof: Proof, size: int) -> Proof:
+        """To a larger size, by the shortest run that the model takes: a program serves those too."""
+        if isinstance(probe := self.probe, str):
+            return refused(dimension, probe, False)
+        own, evidence = dimension.length(shapes_of(self.feed)) or 1, Evidence(dict(proof.cut_axes))
+        lengths = {min(length, size - 1) for length in (own, *(SHORT << power for power in range(own.bit_length())))}
+        for length in sorted(lengths - {0}, key=lambda length: (length < SHORT, length)):
+            trials = [(length, size, feed) for feed in self.feeds_of_length(dimension, own, length)[:2]]
+            if why := self.objection(probe, dimension, trials, evidence):
+                return refused(dimension, why)
+            if evidence.values:
+                return proof._replace(largest=size)
+        return refused(dimension, f"cannot be checked, since the CPU cannot run the model padded to {size}", False)
+
+    def objection(self, probe: Probe, dimension: Dimension, trials: Iterable[Trial], evidence: Evidence) -> str | None:
+        """What speaks against the padding. What speaks for it is added to the evidence."""
+        for length, size, feed in trials:
+            expected = run_if_possible(lambda: probe.session, feed)
+            padded = expected and run_if_possible(lambda: probe.session, dimension.resized(feed, size))
             if not (expected and padded):
                 continue
             for name in expected.keys() | padded.keys():
-                if name not in expected or name not in padded or (name.endswith("]") and name not in outputs):
-                    return refused(dimension, f"cannot be undone in the sequence or map '{name}'")
-                cut_axes.setdefault(name, axes_of(expected[name], padded[name], length, size))
-                (actual,) = cut_back([name], [padded[name]], length, cut_axes)
-                if not is_informative(expected[name], actual, name in outputs):
+                if name not in expected or name not in padded or (name.endswith("]") and name not in probe.outputs):
+                    return f"cannot be undone in the sequence or map '{name}'"
+                evidence.cut_axes.setdefault(name, axes_of(expected[name], padded[name], length, size))
+                (actual,) = cut_back([name], [padded[name]], length, evidence.cut_axes)
+                if not is_informative(expected[name], actual, name in probe.outputs):
                     continue
                 if change := self.change_in(name, feed, expected[name], actual):
-                    return refused(dimension, f"from {length} to {size} changes the model's answers: {change}")
-                seen[name, length].add(actual.tobytes())
-        moved = {name for (name, _), values in seen.items() if len(values) > 1}
-        moved |= {name for name, _ in seen} & self.model.constant_outputs
-        for name in sorted(outputs - moved):
-            if scores.get(name) not in moved:
-                why = f"the CPU gave no numbers for '{name}' that move with the inputs, padded and unpadded"
-                return refused(dimension, f"cannot be checked, since {why}", False)
-        if dimension.kind == BATCH and any(cut_axes.get(name) != [0] for name in outputs):
-            return refused(dimension, "is not automatic, since it does not lead every output")
-        return Proof({name: axes for name, axes in cut_axes.items() if name in outputs})
+                    return f"from {length} to {size} changes the model's answers: {change}"
+                evidence.values[name, length].add(actual.tobytes())
+        return None
 
     def change_in(self, name: str, feed: Feed, expected: Array, actual: Array) -> str | None:
         match = compare_arrays(name, expected, actual, Tolerance(half=self.model.half, noise=ROUNDING))
@@ -94,7 +140,7 @@ class Prover:
         distance = np.nanmax(abs(actual - expected))
         return any(distance <= MARGIN * np.nanmax(abs(run[name] - expected)) for run in variants if name in run)
 
-    def trials(self, dimension: Dimension) -> Iterator[tuple[int, int, Feed]]:
+    def trials(self, dimension: Dimension) -> Iterator[Trial]:
         """The caller's own run, and short inputs, in which the padding weighs the most. Large ones get few kinds."""
         shapes = shapes_of(self.feed)
         own, size = dimension.length(shapes) or 1, dimension.size_for(shapes) or 1
@@ -103,7 +149,7 @@ class Prover:
             thorough, brief = [(own, size), *thorough], [*brief, (size // 2, size), (own, dimension.sizes[-1])]
         for pair in dict.fromkeys(thorough + brief):
             if 0 < pair[0] < pair[1]:
-                feeds = list(filter(dimension.suits, self.feeds_of_length(dimension, own, pair[0])))
+                feeds = self.feeds_of_length(dimension, own, pair[0])
                 yield from ((*pair, feed) for feed in (feeds if pair in thorough else feeds[:2]))
 
     def largest_size(self, dimension: Dimension, axes: CutAxes, wished: int) -> int:
@@ -137,7 +183,7 @@ class Prover:
             {name: np.asarray(value * 30) for name, value in floats.items()},
         ]
         feeds = [usual, varied, *(usual | change for change in changes if change)]
-        return feeds if masks_a_whole_row(own) else [own, *feeds]
+        return list(filter(dimension.suits, feeds if masks_a_whole_row(own) else [own, *feeds]))
 
 
 def refused(dimension: Dimension, why: str, is_final: bool = True) -> Proof:

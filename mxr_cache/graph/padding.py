@@ -36,6 +36,7 @@ class Dimension(NamedTuple):
     places: tuple[Place, ...]
     sizes: tuple[int, ...]  # in ascending order
     kind: str = GIVEN
+    largest: float = math.inf  # no input is padded to a larger size
 
     def length(self, shapes: Shapes) -> int | None:
         """None unless the inputs agree on it. They then run as they are, and onnxruntime names any mistake."""
@@ -127,7 +128,7 @@ def wished_shapes(feed: Feed, dimensions: Iterable[Dimension]) -> Shapes:
     shapes = wished = shapes_of(feed)
     for dimension in dimensions:
         is_fixed_by_tokenizer = dimension.kind == SEQUENCE and not feed[MASK][..., -1].any()
-        if (size := dimension.size_for(shapes)) and not is_fixed_by_tokenizer:
+        if (size := dimension.size_for(shapes)) and size <= dimension.largest and not is_fixed_by_tokenizer:
             wished = dimension.resized_shapes(wished, size)
     return wished
 
@@ -147,6 +148,8 @@ def excess(program: Shapes, shapes: Shapes, dimensions: Iterable[Dimension]) -> 
     padded, ratio = shapes, 1.0
     for dimension in dimensions:
         length, size, usual = dimension.length(shapes), dimension.length(program), dimension.size_for(shapes)
+        if size and size != length and size > dimension.largest:
+            return math.inf
         if length and size and usual and (size in (usual, length) or (dimension.kind != GIVEN and size > length)):
             padded, ratio = dimension.resized_shapes(padded, size), ratio * size / usual
     return ratio if padded == program else math.inf

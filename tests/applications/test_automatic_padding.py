@@ -107,6 +107,33 @@ def test_no_size_passes_what_the_model_can_take(compiled, tmp_path):
     assert compiled(model, sentence(40), sentence(77), sentence(70)) == [[1, 77]]
 
 
+SCALES_ABOVE_128 = from_text(
+    "(int64[B, S] input_ids, int64[B, S] attention_mask) => (float[B, S] y) "
+    "<int64[1] limit = {128}, float low = {0.25}, float one = {1}>",
+    "length = Shape<start=1>(input_ids) long = Greater(length, limit) k = Where(long, low, one) "
+    "t = Cast<to=1>(input_ids) y = Mul(t, k)",
+)
+
+
+@pytest.mark.parametrize("lengths", [(300, 100, 20), (512, 100), (20, 300, 100)], ids=str)
+def test_a_short_run_is_not_padded_to_a_size_at_which_the_model_computes_otherwise(compiled, tmp_path, lengths):
+    compiled(SCALES_ABOVE_128(tmp_path / "model.onnx"), *map(sentence, lengths))
+
+
+def test_a_program_that_was_stored_unpadded_serves_no_short_run_unproved(amd, waiting, compiled, tmp_path):
+    model = SCALES_ABOVE_128(tmp_path / "model.onnx")
+    compiled(model, sentence(20))
+    waiting(amd, model).run(None, sentence(300))
+    assert compiled(model, sentence(100)) == [[1, 32], [1, 100], [1, 300]]
+
+
+def test_a_proof_for_small_sizes_does_not_excuse_a_large_one_in_pad(amd, waiting, tmp_path):
+    model = SCALES_ABOVE_128(tmp_path / "model.onnx")
+    waiting(amd, model, pad={"S": [32]}).run(None, sentence(20))
+    with pytest.raises(UserError, match="to 512 changes the model's answers"):
+        waiting(amd, model, pad={"S": [512]}).run(None, sentence(300))
+
+
 def test_a_stored_program_for_the_exact_shapes_comes_first(amd, waiting, compiled, open_model):
     feed = {"x": np.ones((3, 32), np.float32)}
     waiting(amd, open_model).run(None, feed)
