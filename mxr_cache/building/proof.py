@@ -12,7 +12,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 from mxr_cache.graph.compare import Array, Arrays, Tolerance, compare_arrays
 from mxr_cache.graph.dataflow import scores_behind
 from mxr_cache.graph.feeds import Feed, shapes_of
-from mxr_cache.graph.inputs import generate_inputs, is_mask
+from mxr_cache.graph.inputs import generate_inputs, is_mask, partial_mask
 from mxr_cache.graph.model import Model, ModelFile, parse_model
 from mxr_cache.graph.padding import BATCH, GIVEN, CutAxes, Dimension, cut_back
 from mxr_cache.graph.parts import MARGIN
@@ -182,6 +182,13 @@ class Prover:
             {name: np.asarray(abs(value) / 1000) for name, value in floats.items()},
             {name: np.asarray(value * 30) for name, value in floats.items()},
         ]
+        switches = {name: value for name, value in own.items() if name not in padded and value.dtype.kind in "biu"}
+        lengths = {name for name in kept if own_length > 1 and np.any(self.feed[name] == own_length)}
+        changes += other_settings(switches, lengths)
+        unnamed = [name for name in own if name in padded and name not in masks and may_be_mask(self.feed[name])]
+        for name in unnamed:
+            partial = partial_mask(np.ones_like(own[name]))
+            changes += [{name: partial}, {name: np.flip(partial).copy()}]
         feeds = [usual, varied, *(usual | change for change in changes if change)]
         return list(filter(dimension.suits, feeds if masks_a_whole_row(own) else [own, *feeds]))
 
@@ -196,6 +203,30 @@ def is_informative(expected: Any, actual: Any, is_output: bool) -> bool:
     if expected.shape != actual.shape:
         return is_output
     return bool(expected.size and (expected.dtype.kind != "f" or np.isfinite(expected).any()))
+
+
+def other_settings(switches: Arrays, lengths: set[str]) -> list[Arrays]:
+    """Of unpadded flags and whole numbers, alone and together. A length of 0, or past the end, would mean nothing."""
+
+    def settings(name: str) -> list[Array]:
+        value = switches[name]
+        if name in lengths or is_mask(name):
+            return [np.ones_like(value)] * 3
+        return [
+            np.zeros_like(value),
+            np.ones_like(value),
+            np.asarray(~value if value.dtype == bool else value + 1, value.dtype),
+        ]
+
+    each = {name: settings(name) for name in switches}
+    alone = [{name: value} for name in each for value in each[name]]
+    together = [dict(zip(each, values, strict=True)) for values in zip(*each.values(), strict=True)]
+    return alone + together if len(each) > 1 else alone
+
+
+def may_be_mask(value: Array) -> bool:
+    """By its values, for an input such as `input_1` whose name says nothing."""
+    return bool(value.dtype.kind in "biu" and value.any() and ((value == 0) | (value == 1)).all())
 
 
 def masks_a_whole_row(feed: Feed) -> bool:

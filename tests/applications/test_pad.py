@@ -171,6 +171,16 @@ LAST_TOKEN = from_text(
     "last = Gather(mask, end) left = Cast<to=9>(last) count = ReduceSum<keepdims=0>(mask) counted = Add(count, end) "
     "place = Where(left, end, counted) y = Gather(x, place)",
 )
+UNNAMED_MASK = from_text(
+    "(float[N, 4] x, int64[N] input_1) => (float[4] y) <int64 end = {-1}, int64 one = {1}>",
+    "kept = Min(input_1, one) last = Gather(kept, end) left = Cast<to=9>(last) count = ReduceSum<keepdims=0>(kept) "
+    "counted = Add(count, end) place = Where(left, end, counted) y = Gather(x, place)",
+)
+CENTERING = "m = ReduceMean<axes=[0]>(x) k = Mul(m, c) y = Sub(x, k)"
+CENTERS_IF_SET = from_text("(float[N, 4] x, int64[1] flag) => (float[N, 4] y)", "c = Cast<to=1>(flag) " + CENTERING)
+CENTERS_UNLESS_SET = from_text(
+    "(float[N, 4] x, bool flag) => (float[N, 4] y)", "n = Not(flag) c = Cast<to=1>(n) " + CENTERING
+)
 MINUS_THE_MAXIMUM = from_text("(float[N, 4] x) => (float[N, 4] y)", "m = ReduceMax(x) y = Sub(x, m)")
 A_SLIGHT_MEAN = from_text(
     "(float[N, 4] x) => (float[N, 4] y) <float k = {0.001}>", "m = ReduceMean(x) s = Mul(m, k) y = Add(x, s)"
@@ -194,6 +204,9 @@ A_STEADY_CLASS = from_text(
         pytest.param(MASK_MEANS_IGNORE, {"N": [8]}, rows(5) | {"mask": np.zeros((1, 5), bool)}, id="an inverted mask"),
         pytest.param(LAST_TOKEN, {"N": [64]}, rows(40) | {"mask": np.int64([0] * 9 + [1] * 31)}, id="left padding"),
         pytest.param(LAST_TOKEN, {"N": [64]}, rows(40) | {"mask": np.ones(40, np.int64)}, id="left padding to come"),
+        pytest.param(UNNAMED_MASK, {"N": [64]}, rows(40) | {"input_1": np.ones(40, np.int64)}, id="an unnamed mask"),
+        pytest.param(CENTERS_IF_SET, {"N": [8]}, rows(5) | {"flag": np.int64([0])}, id="a number to come"),
+        pytest.param(CENTERS_UNLESS_SET, {"N": [8]}, rows(5) | {"flag": np.array(True)}, id="a flag to come"),
         pytest.param(MINUS_THE_MAXIMUM, {"N": [8]}, rows(5), id="a quiet clip to come"),
         pytest.param(A_SLIGHT_MEAN, {"N": [8]}, rows(5), id="a thousandth"),
         pytest.param(A_STEADY_CLASS, {"N": [8]}, rows(5), id="a class that rarely tips"),
@@ -246,6 +259,16 @@ def test_masked_attention_passes_when_the_first_input_is_padded_on_the_left(amd,
     model = models.save(tmp_path / "model.onnx", nodes, *ends, {"one": np.float32(1), "large": np.float32(1e9)})
     feed = rows(10) | {"mask": np.float32([[0] * 2 + [1] * 8])}
     assert_as_on_the_cpu(waiting(amd, model, pad={"N": [16]}), model, [feed])
+
+
+def test_a_length_and_a_divisor_beside_the_padded_input_do_not_fail_the_proof(amd, waiting, tmp_path):
+    model = from_text(
+        "(float[N, 4] x, int64[1] length, int64[1] step) => (float[1, 4] y) <int64[1] zero = {0}>",
+        "part = Slice(x, zero, length) m = ReduceMean<axes=[0]>(part) q = Div(length, step) r = Mod(length, step) "
+        "s = Add(q, r) k = Cast<to=1>(s) y = Mul(m, k)",
+    )(tmp_path / "model.onnx")
+    feed = rows(5) | {"length": np.int64([5]), "step": np.int64([2])}
+    assert_as_on_the_cpu(waiting(amd, model, pad={"N": [8]}), model, [feed])
 
 
 def test_an_output_that_cannot_be_cut_back_is_refused(amd, waiting, tmp_path):
