@@ -79,13 +79,14 @@ class Supplier(Generic[T]):
         except Damaged as error:
             store.reject(entry.folder, f"it is damaged: {error}")
         except Refused:
-            store.reject(entry.folder, "MIGraphX refused its program, as it does after an update")
+            store.refuse(entry.folder)
         except UserError:
             raise
         except Exception as error:  # the fault may be the GPU's, so the entry stays until another has been built
             store.reject(entry.folder, f"it will not load: {one_line(error)}", remove=False)
         else:
             entry.mark_used()
+            store.remove_replaced(entry.manifest.key)
             return loaded
         return None
 
@@ -132,9 +133,9 @@ class Supplier(Generic[T]):
                 evict(store, source.path, source.version, request.max_bytes, earlier=0)
             entry = build_from_seeds(request, self.catalog, store, inputs)
             if not (loaded := self.load_or_reject(store, entry)):
+                if entry.folder in store.refused:  # or each start would add one, and compile once for each
+                    remove_entry(entry.folder)
                 raise Uncacheable(f"a new entry cannot be used, since {store.rejected[entry.folder]}")
-            for folder in [folder for folder in list(store.rejected) if key_tag(key) in folder.name]:
-                remove_entry(folder)
             for failure in failures(store, key):
                 remove_entry(failure.folder)
             evict(store, source.path, source.version, request.max_bytes)

@@ -51,7 +51,7 @@ class Program:
     session: Session
     size: int
     scalars: Sequence[str] = ()  # the outputs to which MIGraphX gives a dimension
-    reject: Callable[[str], None] = lambda why: None  # gives up its entry
+    refuse: Callable[[], None] = lambda: None  # sets its entry aside
     scratch: ScratchCopy | None = None
     takes_turns: bool = True  # threads can crash MIGraphX
     last_use: int = 0
@@ -88,7 +88,7 @@ class Program:
                 scratch.look_for_compile()
             except Refused:
                 self.spoiled = True
-                self.reject("MIGraphX refused its program, as it does after an update")
+                self.refuse()
                 raise
         self.spoiled = False
         if not scratch.needed_later:  # the program is in memory now. With its folder gone, a compile would be an error
@@ -110,7 +110,7 @@ def load(request: Request, setup: Setup, source: Source, store: Store, entry: En
             session = open_in(scratch.folder, setup.traits.cache_mode, setup, model, request.dims)
         finally:
             scratch.look_for_compile()
-        return program(session, reject=partial(store.reject, entry.folder), scratch=scratch)
+        return program(session, refuse=partial(store.refuse, entry.folder), scratch=scratch)
 
     return source.use(open_from_copy)
 

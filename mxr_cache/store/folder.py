@@ -70,6 +70,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.rejected: dict[Path, str] = {}  # entries that this process found bad, and why
+        self.refused: set[Path] = set()  # those that MIGraphX would not take. A builder must replace them too
         self.refresh()
 
     def refresh(self) -> None:
@@ -87,7 +88,7 @@ class Store:
         """Those whose manifests are sound. A manifest is believed only under its own key."""
         for name in names:
             folder = self.folder / name.folder
-            if folder in self.rejected or is_link(folder) or not os.path.isdir(folder):
+            if folder in self.rejected or folder in self.refused or is_link(folder) or not os.path.isdir(folder):
                 continue
             try:
                 manifest = Manifest.read(folder)
@@ -110,6 +111,17 @@ class Store:
         self.rejected[folder] = why
         if remove:
             remove_entry(folder)
+
+    def refuse(self, folder: Path) -> None:
+        """A passing fault at loading looks just like a stale program, so the entry stays until it has a successor."""
+        self.refused.add(folder)
+        self.reject(folder, "MIGraphX refused its program, as it does after an update", remove=False)
+
+    def remove_replaced(self, key: Key) -> None:
+        """Once another entry of this key has loaded."""
+        for folder in {*self.rejected, *self.refused}:
+            if key_tag(key) in folder.name:
+                remove_entry(folder)
 
     def explain_miss(self, key: Key, model_path: str) -> str:
         """By what differs from the nearest entry of this path or this model."""

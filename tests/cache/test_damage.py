@@ -168,6 +168,15 @@ def test_a_passing_fault_of_the_gpu_costs_no_entry(start, standin, model):
     assert start(standin, model).outcomes == ["hit"] and standin.events("compile") == 1
 
 
+@pytest.mark.parametrize("first_run", ["", "1"], ids=["loads at opening", "loads at the first run"])
+def test_a_passing_fault_at_loading_costs_no_entry(start, standin, model, first_run):
+    plugin = standin.with_env(STANDIN_FIRST_RUN=first_run)
+    start(plugin, model)
+    with pytest.raises(NotCached):
+        start(plugin.with_env(STANDIN_FAULT="no_memory:load"), model, only_if_cached=True)
+    assert start(plugin, model, only_if_cached=True).outcomes == ["hit"]
+
+
 @posix
 @pytest.mark.parametrize("external", [False, True])
 def test_a_live_session_outlasts_its_cache_folder(start, amd, cache, tmp_path, external):
