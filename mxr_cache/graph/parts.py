@@ -7,6 +7,7 @@ import numpy as np
 from mxr_cache.graph.compare import Array
 
 PART_DISTANCE = 0.5  # a part is lost if it is off by this much of its own size
+NORM_CHANGE = 0.2  # rounding scatters values, but does not scale them
 SMALLEST_PART = 4  # values that are not zero
 NEGLIGIBLE = {False: 1e-5, True: 1e-4}  # by whether it is fp16: kernels such as Sigmoid are no more exact near 0
 MARGIN = 4  # the GPU may be this many times as far from the CPU as the CPU gets from itself
@@ -34,7 +35,7 @@ def lost_part(expected: Array, actual: Array, half: bool, variants: Callable[[],
         if lost.any():
             return f"at index {lost.argmax()} of its axis {axis}"
     bands = np.frexp(values)[1] // BAND_BITS
-    for band in np.unique(bands[abs(gap) > np.maximum(PART_DISTANCE * abs(values), NEGLIGIBLE[half])]):
+    for band in np.unique(bands[abs(gap) > np.maximum(NORM_CHANGE * abs(values), NEGLIGIBLE[half])]):
         inside = (bands == band) & (values != 0)
         if is_scaled(values[inside], gap[inside]):
             distance = np.linalg.norm(gap[inside])
@@ -53,4 +54,4 @@ def is_scaled(values: Array, gap: Array) -> bool:
         return False
     slope = gap @ values / (values @ values)
     standard_error = np.std(gap - slope * values) / np.linalg.norm(values)
-    return bool(abs(slope) > max(PART_DISTANCE, CERTAINTY * standard_error))
+    return bool(abs(slope) > max(NORM_CHANGE, CERTAINTY * standard_error))

@@ -28,7 +28,7 @@ from mxr_cache.graph.compare import (
 from mxr_cache.graph.feeds import Feed
 from mxr_cache.graph.inputs import Random
 from mxr_cache.graph.model import Model, ModelFile, parse_model
-from mxr_cache.graph.parts import MARGIN, lost_part
+from mxr_cache.graph.parts import MARGIN, NORM_CHANGE, lost_part
 from mxr_cache.provider.advice import describe_exchange
 from mxr_cache.provider.running import run_to_arrays
 from mxr_cache.provider.sessions import open_in
@@ -40,7 +40,6 @@ ROUNDING_ERROR = {False: 2**-23, True: 2**-11}
 NEAR_TIE = {False: 1e-4, True: 5e-3}  # for outputs that jump: enough to tip whatever an honest GPU may tip
 QUANTIZED_TIE = 1e-2
 QUANTIZED_DISTANCE = 0.25  # relative; int8 MiniLM on the CPU is up to 0.15 from itself with optimizations off
-NORM_CHANGE = 0.2  # rounding scatters values, but does not scale them
 HALF_FLOOR = 1e-6  # fp16 has next to no digits below this
 SMALLEST_WEIGHT = 16  # values; a smaller constant may be an exponent or a scale for Resize, which must stay
 

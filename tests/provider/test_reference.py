@@ -143,6 +143,13 @@ def test_a_lost_part_does_not_hide_beside_large_boxes(tmp_path, is_quantized, an
     assert not case.accepts(output)
 
 
+@pytest.mark.parametrize("factor", [0.6, 1.45])
+def test_quantized_scores_may_not_all_shrink_or_grow(tmp_path, factor):
+    case, output = detections(tmp_path, 100, is_quantized=True)
+    output[:, 4:] *= factor
+    assert not case.accepts(output)
+
+
 @pytest.mark.parametrize("kind", [TensorProto.INT64, FLOAT])
 def test_another_class_passes_only_where_the_scores_nearly_tie(kind, tmp_path):
     scores = np.zeros((2, 1000), np.float32)
