@@ -128,6 +128,9 @@ class Store:
         for folder, why in list(self.rejected.items()):
             if key_tag(key) in folder.name:
                 return f"{folder.name} cannot be used, since {why}"
+        for name in self.names(key_tag(key) if key.shapes else key_tag(key)[:-4]):  # with no shapes, any would do
+            if why_not := why_unreadable(self.folder / name.folder):
+                return f"{name.folder} is unreadable: {why_not}"
         related = {*self.names(f"mxr-{path_tag(model_path)}-"), *self.names(f"-{key.model[:6]}")}
         recent = sorted(related, key=lambda name: -last_use(self.folder / name.folder))[:NEAREST_CANDIDATES]
         others = [entry.manifest for entry in self.entries(recent) if entry.manifest.key.kind == PROGRAM]
@@ -194,11 +197,15 @@ class Store:
 
 
 def is_unreadable(folder: Path) -> bool:
+    return why_unreadable(folder) is not None
+
+
+def why_unreadable(folder: Path) -> str | None:
     try:
         Manifest.read(folder)
     except (Damaged, Unreadable) as error:
-        return isinstance(error, Unreadable)
-    return False
+        return str(error) if isinstance(error, Unreadable) else None
+    return None
 
 
 def has_room(folder: Path, size: int) -> bool:

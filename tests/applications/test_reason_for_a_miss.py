@@ -53,3 +53,13 @@ def test_not_cached_gives_the_reason_too(standin, waiting, model):
     waiting(standin, model)
     with pytest.raises(NotCached, match=r"the optimization level \(it was all\)"):
         waiting(standin, model, optimization="basic", only_if_cached=True)
+
+
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_an_unreadable_entry_is_not_taken_for_a_missing_one(standin, waiting, tmp_path, cache, batch):
+    model = models.dense(tmp_path / "model.onnx", batch=batch)
+    answerer(waiting(standin, model))
+    for manifest in cache.glob("mxr-*/manifest.json"):
+        manifest.write_text('{"format": 99}')
+    with pytest.raises(NotCached, match="is unreadable: a later release has stored it"):
+        waiting(standin, model, only_if_cached=True)
