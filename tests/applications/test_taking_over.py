@@ -53,6 +53,18 @@ def test_a_stored_fixed_shape_is_loaded_at_once(amd, at_once, waiting, model):
     assert answerer(session) == "gpu" and amd.events("compile") == 1
 
 
+@pytest.mark.parametrize("first_run", ["", "1"], ids=["loads at opening", "loads at the first run"])
+def test_the_builder_replaces_a_program_that_an_update_has_made_stale(
+    standin, at_once, waiting, model, cache, first_run
+):
+    plugin = standin.with_env(STANDIN_FIRST_RUN=first_run)
+    answerer(waiting(plugin, model))
+    (stale,) = programs(cache)
+    session = at_once(plugin.with_env(STANDIN_MXR_VERSION="2"), model)
+    assert answerer(session) and session.wait() and answerer(session) == "gpu"
+    assert len(programs(cache)) == 1 and not stale.exists()
+
+
 def test_a_plugin_that_compiles_at_the_first_run_makes_no_run_wait(standin, at_once, gate, model):
     session = at_once(standin.with_env(STANDIN_FIRST_RUN=1), model)
     assert gate.reached() and answerer(session) == "cpu"
