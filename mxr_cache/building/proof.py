@@ -10,7 +10,7 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
 from mxr_cache.graph.compare import Array, Arrays, Tolerance, compare_arrays
-from mxr_cache.graph.dataflow import scores_behind
+from mxr_cache.graph.dataflow import PASSES_VALUES_ON, jumps, scores_behind, walk
 from mxr_cache.graph.feeds import Feed, shapes_of
 from mxr_cache.graph.inputs import generate_inputs, is_mask, partial_mask
 from mxr_cache.graph.model import Model, ModelFile, parse_model
@@ -26,6 +26,7 @@ ROUNDING = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # the relative error that is allowed, b
 WIDEST_ROUNDING = {2: 2e-3, 4: 5e-4, 8: 1e-12}  # where the CPU's own outputs are seen to move that far
 SUMMING_ERROR = 1e-6  # of a long sum in another order. To see that, the inputs and weights are moved by so much
 SHORT = 3  # the length of a short run. A single token would show nothing of how positions are scaled
+ARITHMETIC = PASSES_VALUES_ON | {"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Concat", "Gather"}
 
 Trial = tuple[int, int, Feed]  # a length, the size that it is padded to, and inputs of that length
 
@@ -43,6 +44,7 @@ class Probe(NamedTuple):
     session: Session
     outputs: set[str]  # the model's own
     scores: Mapping[str, str]
+    divisors: set[str]
 
 
 @dataclass
@@ -67,9 +69,10 @@ class Prover:
         for name in set(scores.values()) - outputs:  # a class number would hide a change until it tips
             proto.graph.output.add(name=name)
         try:
-            return Probe(open_changed(proto, self.model, self.file, plain_cpu(self.setup), self.dims), outputs, scores)
+            session = open_changed(proto, self.model, self.file, plain_cpu(self.setup), self.dims)
         except Exception as error:  # onnxruntime's errors have no common base
             return f"cannot be checked, since the CPU cannot run the model: {one_line(error)}"
+        return Probe(session, outputs, scores, divisors_in(proto.graph))
 
     def prove(self, dimension: Dimension) -> Proof:
         if self.model.random_outputs:
@@ -77,7 +80,7 @@ class Prover:
         if isinstance(probe := self.probe, str):
             return refused(dimension, probe, False)
         evidence = Evidence()
-        if why := self.objection(probe, dimension, self.trials(dimension), evidence):
+        if why := self.objection(probe, dimension, self.trials(dimension, probe.divisors), evidence):
             return refused(dimension, why)
         moved = {name for (name, _), values in evidence.values.items() if len(values) > 1}
         moved |= {name for name, _ in evidence.values} & self.model.constant_outputs
@@ -99,7 +102,7 @@ class Prover:
         own, evidence = dimension.length(shapes_of(self.feed)) or 1, Evidence(dict(proof.cut_axes))
         lengths = {min(length, size - 1) for length in (own, *(SHORT << power for power in range(own.bit_length())))}
         for length in sorted(lengths - {0}, key=lambda length: (length < SHORT, length)):
-            trials = [(length, size, feed) for feed in self.feeds_of_length(dimension, own, length)[:2]]
+            trials = [(length, size, feed) for feed in self.feeds_of_length(dimension, own, length, probe.divisors)[:2]]
             if why := self.objection(probe, dimension, trials, evidence):
                 return refused(dimension, why)
             if evidence.values:
@@ -140,7 +143,7 @@ class Prover:
         distance = np.nanmax(abs(actual - expected))
         return any(distance <= MARGIN * np.nanmax(abs(run[name] - expected)) for run in variants if name in run)
 
-    def trials(self, dimension: Dimension) -> Iterator[Trial]:
+    def trials(self, dimension: Dimension, divisors: set[str]) -> Iterator[Trial]:
         """The caller's own run, and short inputs, in which the padding weighs the most. Large ones get few kinds."""
         shapes = shapes_of(self.feed)
         own, size = dimension.length(shapes) or 1, dimension.size_for(shapes) or 1
@@ -149,7 +152,7 @@ class Prover:
             thorough, brief = [(own, size), *thorough], [*brief, (size // 2, size), (own, dimension.sizes[-1])]
         for pair in dict.fromkeys(thorough + brief):
             if 0 < pair[0] < pair[1]:
-                feeds = self.feeds_of_length(dimension, own, pair[0])
+                feeds = self.feeds_of_length(dimension, own, pair[0], divisors)
                 yield from ((*pair, feed) for feed in (feeds if pair in thorough else feeds[:2]))
 
     def largest_size(self, dimension: Dimension, axes: CutAxes, wished: int) -> int:
@@ -166,7 +169,7 @@ class Prover:
             return wished
         return length + bisect.bisect_left(range(length + 1, wished), True, key=is_too_large)
 
-    def feeds_of_length(self, dimension: Dimension, own_length: int, length: int) -> list[Feed]:
+    def feeds_of_length(self, dimension: Dimension, own_length: int, length: int, divisors: set[str]) -> list[Feed]:
         own, padded = dimension.resized(self.feed, length), {place.input for place in dimension.places}
         # Whole numbers beside the padded inputs are a rate, a length or the like, which must stay valid.
         kept = {name: value for name, value in own.items() if name not in padded and value.dtype.kind in "iu"}
@@ -184,7 +187,7 @@ class Prover:
         ]
         switches = {name: value for name, value in own.items() if name not in padded and value.dtype.kind in "biu"}
         lengths = {name for name in kept if own_length > 1 and np.any(self.feed[name] == own_length)}
-        changes += other_settings(switches, lengths)
+        changes += other_settings(switches, lengths, divisors)
         unnamed = [name for name in own if name in padded and name not in masks and may_be_mask(self.feed[name])]
         for name in unnamed:
             partial = partial_mask(np.ones_like(own[name]))
@@ -205,13 +208,15 @@ def is_informative(expected: Any, actual: Any, is_output: bool) -> bool:
     return bool(expected.size and (expected.dtype.kind != "f" or np.isfinite(expected).any()))
 
 
-def other_settings(switches: Arrays, lengths: set[str]) -> list[Arrays]:
+def other_settings(switches: Arrays, lengths: set[str], divisors: set[str]) -> list[Arrays]:
     """Of unpadded flags and whole numbers, alone and together. A length of 0, or past the end, would mean nothing."""
 
     def settings(name: str) -> list[Array]:
         value = switches[name]
         if name in lengths or is_mask(name):
             return [np.ones_like(value)] * 3
+        if name in divisors and value.dtype != bool:
+            return [np.asarray(abs(value) + 1, value.dtype)] * 3
         return [
             np.zeros_like(value),
             np.ones_like(value),
@@ -222,6 +227,18 @@ def other_settings(switches: Arrays, lengths: set[str]) -> list[Arrays]:
     alone = [{name: value} for name in each for value in each[name]]
     together = [dict(zip(each, values, strict=True)) for values in zip(*each.values(), strict=True)]
     return alone + together if len(each) > 1 else alone
+
+
+def divisors_in(graph: Any) -> set[str]:
+    """The tensors from which a divisor is computed. onnxruntime 1.24 crashes where a whole number is divided by 0."""
+    found: set[str] = set()
+    for node in reversed(list(walk(graph.node))):
+        if node.op_type in ("Div", "Mod"):
+            found.add(node.input[1])
+        makes_floats = node.op_type == "Cast" and not jumps(node)
+        if found.intersection(node.output) and node.op_type in ARITHMETIC and not makes_floats:
+            found.update(node.input)
+    return found
 
 
 def may_be_mask(value: Array) -> bool:

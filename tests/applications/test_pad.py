@@ -261,11 +261,14 @@ def test_masked_attention_passes_when_the_first_input_is_padded_on_the_left(amd,
     assert_as_on_the_cpu(waiting(amd, model, pad={"N": [16]}), model, [feed])
 
 
+@pytest.mark.version
 def test_a_length_and_a_divisor_beside_the_padded_input_do_not_fail_the_proof(amd, waiting, tmp_path):
     model = from_text(
-        "(float[N, 4] x, int64[1] length, int64[1] step) => (float[1, 4] y) <int64[1] zero = {0}>",
-        "part = Slice(x, zero, length) m = ReduceMean<axes=[0]>(part) q = Div(length, step) r = Mod(length, step) "
-        "s = Add(q, r) k = Cast<to=1>(s) y = Mul(m, k)",
+        "(float[N, 4] x, int64[1] length, int64[1] step) => (float[1, 4] y) "
+        "<int64 zero = {0}, int64 one = {1}, int64[1] second = {1}>",
+        "shape = Shape(x) n = Gather(shape, zero) places = Range(zero, n, one) inside = Less(places, length) "
+        "column = Unsqueeze(inside, second) low = Cast<to=1>(zero) e = Exp(x) part = Where(column, e, low) "
+        "m = ReduceMax<axes=[0]>(part) twice = Add(step, step) q = Div(length, twice) k = Cast<to=1>(q) y = Add(m, k)",
     )(tmp_path / "model.onnx")
     feed = rows(5) | {"length": np.int64([5]), "step": np.int64([2])}
     assert_as_on_the_cpu(waiting(amd, model, pad={"N": [8]}), model, [feed])
