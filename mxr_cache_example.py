@@ -58,12 +58,14 @@ def new_settings(dims: dict[str, int]) -> Settings:
     return settings
 
 
-def open_session(model: str, settings: Settings, device: Device, options: Options) -> Session:
+def open_session(model: str, settings: Settings, device: Device, options: Options, folder: object = None) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
-    settings.add_provider_for_devices([device], options)
+    if device:  # None if `settings` has the provider already
+        settings.add_provider_for_devices([device], options)
     with ONE_AT_A_TIME:
         session = ort.InferenceSession(model, settings, enable_fallback=0)
-    return note_folder(session, os.environ.get(CACHE_VARIABLE) or options.get("cache_dir"))
+    session.cache_folder = folder or os.environ.get(CACHE_VARIABLE) or options.get("cache_dir")  # for was_loaded()
+    return session
 
 
 # --- 2. Turn the cache on, in one of three ways -----------------------------------------------------------------------
@@ -76,31 +78,39 @@ def with_cache_dir(model: str, settings: Settings, device: Device, options: Opti
     if is_umbrella(device.ep_metadata["library_path"]):  # it ends a path at its first space, unless that is in quotes
         value = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     with cache_variable(""):
-        return note_folder(open_session(model, settings, device, options | {"cache_dir": value}), path)
+        return open_session(model, settings, device, options | {"cache_dir": value}, path)
 
 
 def with_env_var(model: str, settings: Settings, device: Device, options: Options, folder: str | Path) -> Session:
     """The same cache, for code whose options you cannot change. No quoting gets a space in the path through."""
     path = subfolder(folder, model, settings, device, options)
     with cache_variable(str(path)):
-        return note_folder(open_session(model, settings, device, options), path)
+        return open_session(model, settings, device, options, path)
 
 
 def with_epcontext(
     model: str, settings: Settings, device: Device, options: Options, folder: str | Path, embed: bool = False
 ) -> Session:
     """Compile once into a context model, which has fixed shapes, and open that from then on."""
-    with cache_variable(""):
+    with cache_variable(""), contextlib.ExitStack() as undo:
         model = os.path.abspath(model)
         path = subfolder(folder, model, settings, device, options, input_shapes(model, settings), embed)
         try:
-            return note_folder(open_session(str(path / "model_ctx.onnx"), settings, device, options), path)
+            return open_session(str(path / "model_ctx.onnx"), settings, device, options, path)
         except Exception:  # it is missing, damaged or from before an update. `settings` has the provider by now
             settings.add_session_config_entry("ep.context_enable", "1")
             settings.add_session_config_entry("ep.context_file_path", "model_ctx.onnx")
             settings.add_session_config_entry("ep.context_embed_mode", "1" if embed else "0")
-        with working_in_a_draft_of(path), cache_variable("."):  # without a cache folder, some releases write no .mxr
-            return note_folder(ort.InferenceSession(model, settings, enable_fallback=0), None)
+        (draft := path / f"draft-{os.urandom(4).hex()}").mkdir()  # a context's path cannot hold a space: work inside
+        undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        with contextlib.chdir(draft), cache_variable("."):  # without a cache folder, some releases write no .mxr
+            session = open_session(model, settings, None, {}, draft)
+        if (draft / "model_ctx.onnx").exists() and len(list(draft.glob("*.mxr"))) != 1:
+            raise ValueError(NO_CONTEXT)
+        for file in [*draft.glob("*.mxr"), *draft.glob("*.onnx")]:  # only whole files reach the folder
+            with contextlib.suppress(PermissionError):  # on Windows, another worker is reading its own copy there
+                file.replace(path / file.name)
+        return session
 
 
 def subfolder(folder: str | Path, model: str, settings: Settings, gpu: Device, options: Options, *more: object) -> Path:
@@ -152,27 +162,7 @@ def cache_variable(value: str) -> Iterator[None]:
             os.putenv(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))
 
 
-@contextlib.contextmanager
-def working_in_a_draft_of(folder: Path) -> Iterator[None]:
-    """A context's path cannot hold a space, so work from inside. Its files move to the folder once they are whole."""
-    with contextlib.ExitStack() as undo:
-        (draft := folder / f"draft-{os.urandom(4).hex()}").mkdir()
-        undo.callback(shutil.rmtree, draft, ignore_errors=True)
-        with contextlib.chdir(draft):
-            yield
-        if (draft / "model_ctx.onnx").exists() and len(list(draft.glob("*.mxr"))) != 1:
-            raise ValueError(NO_CONTEXT)
-        for file in [*draft.glob("*.mxr"), *draft.glob("*.onnx")]:
-            with contextlib.suppress(PermissionError):  # on Windows, another worker is reading its own copy there
-                file.replace(folder / file.name)
-
-
 # --- 3. Prove a load: a fast start is no proof, since the GPU compiler has a cache of its own -------------------------
-
-
-def note_folder(session: Session, folder: str | Path | None) -> Session:
-    session.cache_folder = folder  # for was_loaded()
-    return session
 
 
 def backdate(folder: str | Path) -> dict[Path, int]:

@@ -187,6 +187,6 @@ def read_as_cpp_does(text):
 def test_a_path_reaches_amdgpu_ep_whole(name):
     gpu = SimpleNamespace(ep_metadata={"library_path": "amdgpu-ep.dll"})
     with mock.patch.multiple(
-        script, subfolder=lambda *_: name, open_session=lambda *given: SimpleNamespace(**given[-1])
+        script, subfolder=lambda *_: name, open_session=lambda *given: SimpleNamespace(**given[3])
     ):
         assert read_as_cpp_does(script.with_cache_dir("model", None, gpu, {}, "mxr").cache_dir) == name
