@@ -121,8 +121,10 @@ def subfolder(folder: str | Path, model: str, settings: Settings, gpu: Device, o
         for name in [prefix + form + entry for entry in PRECISION + TUNING for form in ("", "migraphx_")]:
             with contextlib.suppress(RuntimeError):  # it is not set
                 entries[name] = settings.get_session_config_entry(name)
-    digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
     with ONE_AT_A_TIME:
+        if not more and (shapes := input_shapes(model, settings)) != input_shapes(model, ort.SessionOptions()):
+            more = (shapes,)  # a pinned size can be folded into the program, like a weight
+        digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
         for source in model_files(model):
             with open(source, "rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import chdir, suppress
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 from onnxruntime import SessionOptions as Settings
@@ -59,7 +60,9 @@ def with_epcontext(
     """Compile once into a context model, which has fixed shapes, and open that from then on."""
     with variables_set(LEFTOVERS):
         model = os.path.abspath(model)
-        path = subfolder(folder, model, settings, device, options, input_shapes(model, settings), embed)
+        proto = parse_model(Path(model))
+        shapes = input_shapes(proto, settings)
+        path = subfolder(folder, model, settings, device, options, shapes, embed)
         try:
             return note_folder(open_session(str(path / CONTEXT_MODEL), settings, device, options), path)
         except Exception:  # it is missing, damaged or from before an update. `settings` has the provider by now
@@ -81,7 +84,8 @@ def with_optimized_model(
 ) -> Session:
     """The CPU provider's cache: the optimized graph, which suits only this processor."""
     with process_lock():
-        path = subfolder(folder, model, settings, device, options, input_shapes(model, settings)).absolute()
+        shapes = input_shapes(parse_model(Path(model)), settings)
+        path = subfolder(folder, model, settings, device, options, shapes).absolute()
         if (path / OPTIMIZED_MODEL).exists():
             return open_optimized_model(os.fspath(model), settings, device, options, str(path))
         sweep(path)
@@ -101,12 +105,16 @@ def open_on_migraphx(
 ) -> Session:
     traits = BUILT_IN if isinstance(device, str) else MIGRAPHX_EP
     with variables_set(LEFTOVERS):
-        if traits.confuses_shapes and not all(isinstance(dim, int) for s in input_shapes(model, settings) for dim in s):
+        proto = parse_model(Path(model))
+        shapes = input_shapes(proto, settings)
+        if traits.confuses_shapes and not all(isinstance(dim, int) for shape in shapes for dim in shape):
             raise ValueError(
                 "With an open dimension, this provider's cache returns another shape's outputs. "
                 "Pin each in `settings`, or use cached_session()."
             )
-        path = subfolder(folder, model, settings, device, options)
+        # A pinned size can be folded into the program, like a weight, and the provider's file name then misses it.
+        pinned = [] if shapes == input_shapes(proto, ort.SessionOptions()) else [shapes]
+        path = subfolder(folder, model, settings, device, options, *pinned)
         return note_folder(traits.recipes[mode](os.fspath(model), settings, device, options, str(path)), path)
 
 
@@ -141,13 +149,11 @@ def program_entries(settings: Settings, device: Device) -> Options:
     return entries
 
 
-def input_shapes(model: Folder, settings: Settings) -> list[list[object]]:
+def input_shapes(proto: Any, settings: Settings) -> list[list[object]]:
     """SessionOptions cannot list its pinned sizes, so see what they make of a model that has only these inputs."""
     from onnx import helper
 
-    graph = parse_model(Path(model)).graph
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = fed_inputs(proto)
     if not inputs:
         return []
     opsets = [helper.make_opsetid("", 17)]
@@ -157,6 +163,11 @@ def input_shapes(model: Folder, settings: Settings) -> list[list[object]]:
         return [spec.shape for spec in open_session(empty.SerializeToString(), settings, CPU.ep_name, {}).get_inputs()]
     finally:
         OWN_SESSION.reset(token)
+
+
+def fed_inputs(proto: Any) -> list[Any]:
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    return [value for value in proto.graph.input if value.name not in weights]
 
 
 def reopen(model: str, settings: Settings, device: Device, options: Options) -> Session:

@@ -6,9 +6,11 @@ Each test runs on the script's recipes and on the package's.
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import onnxruntime as ort
 import pytest
 from in_process import plugin  # noqa: F401 (a fixture)
@@ -44,6 +46,12 @@ def start(plugin, module):  # noqa: F811
         return answer.tolist(), script.was_loaded(session, "mxr", before)
 
     return start
+
+
+def write_model(signature, nodes):
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    onnx.save(onnx.parser.parse_model(f"{header} graph {signature} {{ {nodes} }}"), "model.onnx")
+    return Path("model.onnx")
 
 
 def start_worker(backend, module):
@@ -108,7 +116,7 @@ def test_a_thread_never_gets_the_program_of_one_that_is_opening_its_own(module, 
     real, others, pool = ort.InferenceSession, [], ThreadPoolExecutor(2)
 
     def let_others_in(*arguments, **keywords):
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and getattr(arguments[1], "device", None):
             others.append(pool.submit(module.open_session, second, ort.SessionOptions(), gpu, options))
             others.append(pool.submit(getattr(module, recipe), second, ort.SessionOptions(), gpu, options, "mxr"))
             threading.Event().wait(0.2)
@@ -132,3 +140,22 @@ def test_a_context_that_could_never_load_is_refused_and_not_stored(start, monkey
     with pytest.raises(ValueError, match="needs one partition"):
         start("with_epcontext", models.dense(Path("model.onnx"), ops=["Relu", "Tanh", "Abs", "Neg"]))
     assert not harness.contents(Path("mxr"))
+
+
+@each_recipe
+def test_each_pinned_size_has_its_own_folder_as_it_can_be_folded_into_the_program(start, recipe):
+    model = write_model("(float[N, 32] x) => (float[N, 32] y)", "s = Shape<end=1>(x) n = Cast<to=1>(s) y = Mul(x, n)")
+    for loaded in (False, True):
+        for batch in (1, 3):
+            assert start(recipe, model, batch=batch) == ([[batch] * 32] * batch, loaded)
+    assert len(os.listdir("mxr")) == 2
+
+
+@pytest.mark.parametrize("recipe", ["with_cache_dir", "with_env_var"])
+@pytest.mark.parametrize("batch", [1, "unpinned"])
+def test_with_nothing_pinned_the_shapes_are_not_in_the_folders_name(start, plugin, recipe, batch):  # noqa: F811
+    """So the folders that earlier releases filled are still found."""
+    model = models.dense(Path("model.onnx"), batch=batch)
+    start(recipe, model)
+    named = repr([[], sorted(script.pick_gpu(plugin.library)[1].items()), ()]).encode()
+    assert os.listdir("mxr") == [sha256(named + sha256(model.read_bytes()).digest()).hexdigest()[:16]]
