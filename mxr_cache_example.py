@@ -42,6 +42,7 @@ Options = dict[str, str]
 CACHE_VARIABLE = "ORT_MIGRAPHX_CACHE_DIR"
 ONE_AT_A_TIME = threading.RLock()  # all threads share that variable and the working directory
 NO_CONTEXT = "EPContext needs one partition, no scalar input and a name to pin each open dimension by. Use cache_dir."
+WITHOUT_IT = "Export the model without that node, or use the CPU provider."
 # The config entries that change a program. SessionOptions cannot list its entries, so each is asked for by name.
 PRECISION = ["fp16_enable", "bf16_enable", "fp8_enable", "int8_enable", "int8_calibration_table_name"]
 TUNING = ["exhaustive_tune", "compute_mode", "mlss_use_specific_ops", "model_arch", "disable_caching"]
@@ -52,7 +53,6 @@ TUNING = ["exhaustive_tune", "compute_mode", "mlss_use_specific_ops", "model_arc
 def new_settings(dims: dict[str, int]) -> Settings:
     """Each session needs its own. Pin every open dimension, or the compile moves to run(), once for each shape."""
     settings = ort.SessionOptions()
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")  # for was_loaded()
     for name, size in dims.items():
         settings.add_free_dimension_override_by_name(name, size)
     return settings
@@ -62,8 +62,11 @@ def open_session(model: str, settings: Settings, device: Device, options: Option
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
     if device:  # None if `settings` has the provider already
         settings.add_provider_for_devices([device], options)
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")  # for operators_on_gpu()
     with ONE_AT_A_TIME:
         session = ort.InferenceSession(model, settings, enable_fallback=0)
+    if unfit := re.search(r"NonZero|NonMaxSuppression|Random\w+|Multinomial", " ".join(operators_on_gpu(session))):
+        raise ValueError(f"MIGraphX cannot compute {unfit[0]}: it freezes sizes and random numbers. {WITHOUT_IT}")
     session.cache_folder = folder or os.environ.get(CACHE_VARIABLE) or options.get("cache_dir")  # for was_loaded()
     return session
 
@@ -167,6 +170,11 @@ def cache_variable(value: str) -> Iterator[None]:
 # --- 3. Prove a load: a fast start is no proof, since the GPU compiler has a cache of its own -------------------------
 
 
+def operators_on_gpu(session: Session) -> set[str]:
+    parts = session.get_provider_graph_assignment_info()  # get_providers() lists even a provider that took no node
+    return {node.op_type for part in parts if part.ep_name != "CPUExecutionProvider" for node in part.get_nodes()}
+
+
 def backdate(folder: str | Path) -> dict[Path, int]:
     """A compile rewrites its .mxr and a load does not. Age the files, so that a rewrite shows."""
     for file in Path(folder).rglob("*.mxr"):
@@ -177,8 +185,7 @@ def backdate(folder: str | Path) -> dict[Path, int]:
 
 def was_loaded(session: Session, folder: str | Path, before: dict[Path, int]) -> bool:
     """Ask after a run(). Untouched files show a load, once the other reasons for them are ruled out."""
-    parts = session.get_provider_graph_assignment_info()  # get_providers() lists even a provider that took no node
-    on_gpu = {node.op_type for part in parts if part.ep_name != "CPUExecutionProvider" for node in part.get_nodes()}
+    on_gpu = operators_on_gpu(session)
     if not on_gpu or ("EPContext" in on_gpu and len(on_gpu) > 1):
         return False  # the CPU ran it all, or nodes beside a context were compiled
     own_folder = getattr(session, "cache_folder", os.environ.get(CACHE_VARIABLE) or folder)
@@ -328,10 +335,7 @@ def start_on_cpu(model: str) -> tuple[dict[str, int], dict[str, Array], list[Arr
             raise RuntimeError(f"this script cannot make an input of {spec.type}")
         shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape]
         inputs[spec.name] = random.uniform(1, 2, shape).astype("float32" if kind[1] == "float" else kind[1])
-    outputs, again = ([np.atleast_1d(output) for output in session.run(None, inputs)] for _ in range(2))
-    if compare(outputs, again, KERNEL_NOISE) == "different":
-        raise RuntimeError("it draws random numbers, so no outputs can be compared")
-    return dims, inputs, outputs
+    return dims, inputs, [np.atleast_1d(output) for output in session.run(None, inputs)]
 
 
 def start_on_gpu(gpu: Gpu, model: str, dims: dict[str, int], inputs: dict[str, Array], mode: str) -> tuple[Any, ...]:
@@ -424,6 +428,8 @@ def run_example(model: str, library: Path, work: str) -> bool:
             fresh, seconds, _ = in_new_process(work, start_on_gpu, gpu, model, dims, inputs, "fresh")
             break
         except RuntimeError as error:
+            if WITHOUT_IT in str(error):  # no other GPU would do better
+                raise
             say(f"That failed: {error}")
     else:
         raise RuntimeError(f"No GPU works: {'; '.join(dict.fromkeys(gpu.name for gpu in gpus))}. {UPDATE}")

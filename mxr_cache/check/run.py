@@ -12,6 +12,8 @@ from mxr_cache.check.plan import Findings, Plan, run_start
 from mxr_cache.check.verdicts import Reference, Row, Trial, binding_is_wrong, judge, timing_of
 from mxr_cache.graph.compare import Match
 from mxr_cache.graph.inputs import describe_shapes
+from mxr_cache.graph.limits import Unfit, find_unfit
+from mxr_cache.graph.model import parse_model
 from mxr_cache.provider.advice import UPDATE_PACKAGE, advise
 from mxr_cache.provider.setup import CPU
 from mxr_cache.system.errors import Symptom, UserError, log, say, symptoms
@@ -60,8 +62,13 @@ def compile_fresh(plan: Plan, found: Findings, pinned: bool) -> Reference:
         job = replace(job, probed=plan.model.inputs)
     if audit and audit.mode == "cache_dir":  # into an empty folder, to learn the files' names
         job = replace(job, mode="cache_dir")
+    unfit = Unfit({})
+    if job.setup.traits.is_migraphx and plan.model.may_be_unfit:
+        unfit = find_unfit(parse_model(job.model), found.shapes)
     fresh = run_start(plan, "fresh compile", job, pinned)
-    found.placed = fresh.progress if isinstance(fresh, Failure) else fresh.placed
+    found.placed = placed = fresh.progress if isinstance(fresh, Failure) else fresh.placed
+    if placed and (refusal := unfit.refusal(set(placed.provider_nodes), set(placed.cpu_nodes))):
+        raise UserError(refusal)  # every mode would agree with the fresh compile, and all would be wrong
     if isinstance(fresh, Failure):
         found.step += ", in run()" if found.placed else ", creating the session"
         message = f"The fresh compile failed, so nothing can be checked: {advise(fresh.text)}"

@@ -16,16 +16,26 @@ from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, process_
 
 Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
 CONTEXT_MODEL, OPTIMIZED_MODEL, OPTIMIZED_WEIGHTS = "model_ctx.onnx", "optimized.onnx", "optimized.data"
+RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 
 
 def open_session(model: str | bytes, settings: Settings, device: Device, options: Options) -> Session:
     """Without enable_fallback=0, onnxruntime answers a provider's error by moving to the CPU."""
+    record_placement(settings)
     # Another thread may have set the cache variable, and this session would then load that thread's program.
     with contextlib.nullcontext() if device == "CPUExecutionProvider" else process_lock():
         if isinstance(device, str):
             return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
         settings.add_provider_for_devices([device], options)
         return ort.InferenceSession(model, settings, enable_fallback=0)
+
+
+def record_placement(settings: Settings) -> None:
+    """So that the session can tell where its nodes went. onnxruntime warns of an entry that is set twice."""
+    with contextlib.suppress(RuntimeError):  # it is not set
+        if settings.get_session_config_entry(RECORD_PLACEMENT) == "1":
+            return
+    settings.add_session_config_entry(RECORD_PLACEMENT, "1")
 
 
 def library_name(device: Device) -> str:

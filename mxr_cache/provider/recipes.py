@@ -11,6 +11,7 @@ import onnxruntime as ort
 from onnxruntime import SessionOptions as Settings
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Session
 
+from mxr_cache.graph.limits import Unfit, find_unfit, may_be_unfit
 from mxr_cache.graph.model import external_data_names, parse_model
 from mxr_cache.provider.environment import (
     CACHE_DIR_VARIABLE,
@@ -31,7 +32,7 @@ from mxr_cache.provider.modes import (
     open_optimized_model,
     open_session,
 )
-from mxr_cache.provider.sessions import OWN_SESSION
+from mxr_cache.provider.sessions import OWN_SESSION, placement
 from mxr_cache.provider.setup import BUILT_IN, CPU, MIGRAPHX_EP
 from mxr_cache.system.files import rename
 from mxr_cache.system.temporary import TemporaryFolder, sweep
@@ -63,14 +64,19 @@ def with_epcontext(
         proto = parse_model(Path(model))
         shapes = input_shapes(proto, settings)
         path = subfolder(folder, model, settings, device, options, shapes, embed)
+        unfit = unfit_nodes(proto, shapes) if is_migraphx(device) else Unfit({})
+        del proto  # it holds the weights, and a compile needs the memory
         try:
-            return note_folder(open_session(str(path / CONTEXT_MODEL), settings, device, options), path)
+            session = open_session(str(path / CONTEXT_MODEL), settings, device, options)
+            require_fit(session, unfit)
+            return note_folder(session, path)
         except Exception:  # it is missing, damaged or from before an update. `settings` has the provider by now
             sweep(path)
         with TemporaryFolder(path, 0o777) as draft:
             if is_migraphx(device):  # its paths cannot hold a space, and with no cache folder it may write no .mxr
                 with chdir(draft), variables_set({CACHE_DIR_VARIABLE: "."}):
                     session = reopen(model, ask_for_context(settings, CONTEXT_MODEL, embed), device, options)
+                require_fit(session, unfit)
                 if (draft / CONTEXT_MODEL).exists() and len(list(draft.glob("*.mxr"))) != 1:
                     raise ValueError("EPContext needs one partition and fixed shapes. Use with_cache_dir().")
             else:
@@ -115,7 +121,24 @@ def open_on_migraphx(
         # A pinned size can be folded into the program, like a weight, and the provider's file name then misses it.
         pinned = [] if shapes == input_shapes(proto, ort.SessionOptions()) else [shapes]
         path = subfolder(folder, model, settings, device, options, *pinned)
-        return note_folder(traits.recipes[mode](os.fspath(model), settings, device, options, str(path)), path)
+        unfit = unfit_nodes(proto, shapes)
+        del proto  # it holds the weights, and a compile needs the memory
+        session = traits.recipes[mode](os.fspath(model), settings, device, options, str(path))
+        require_fit(session, unfit)
+        return note_folder(session, path)
+
+
+def unfit_nodes(proto: Any, shapes: list[list[object]]) -> Unfit:
+    """Those that MIGraphX must not get. An open dimension counts as 1."""
+    sizes = [[dim if isinstance(dim, int) else 1 for dim in shape] for shape in shapes]
+    inputs = {value.name: size for value, size in zip(fed_inputs(proto), sizes, strict=True)}
+    return find_unfit(proto, inputs) if may_be_unfit(proto, inputs.keys()) else Unfit({})
+
+
+def require_fit(session: Session, unfit: Unfit) -> None:
+    placed = placement(session, MIGRAPHX_EP)
+    if refusal := unfit.refusal(set(placed.provider_nodes), set(placed.cpu_nodes)):
+        raise ValueError(refusal)
 
 
 def is_migraphx(device: Device) -> bool:

@@ -48,7 +48,6 @@ def start_session(
 ) -> Session:
     """Prepare the arguments of a mode's function, and call it. No mode means no cache."""
     settings = ort.SessionOptions()
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")  # for placement()
     for name, size in dims.items():
         settings.add_free_dimension_override_by_name(name, size)
     settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[setup.optimization]}")

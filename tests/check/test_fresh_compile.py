@@ -77,9 +77,22 @@ def test_a_quantized_model_may_be_a_step_off_but_not_wrong(gpu_that_gives, model
     assert verdict_of(check(gpu_that_gives(lambda y: 1.5 * y), int8)) == (1, "different", True)
 
 
-def test_a_random_operator_is_not_blamed_on_the_gpu(gpu_that_gives, tmp_path):
-    model = models.unary(tmp_path / "model.onnx", "RandomNormalLike")
-    result = check(gpu_that_gives(np.negative), model, "--mode=cache_dir")
+def followed_by_cast(path, operator):
+    nodes = [node(operator, ["x"], ["t"]), node("Cast", ["t"], ["u"], to=FLOAT), node("Neg", ["u"], ["y"])]
+    return models.save(path, nodes, [tensor("x", FLOAT, [4, 8])], [tensor("y", FLOAT, None)])
+
+
+@pytest.mark.parametrize("operator", ["NonZero", "RandomNormalLike"])
+def test_what_migraphx_cannot_compute_gets_no_yes(amd, tmp_path, operator):
+    result = text(amd, followed_by_cast(tmp_path / "model.onnx", operator))
+    assert result.code == 2 and "yes" not in result.out
+    assert re.search(f"error: MIGraphX cannot compute.*{operator}.*Export the model", result.err)
+
+
+def test_a_random_operator_on_the_cpu_is_not_blamed_on_the_gpu(gpu_that_gives, tmp_path):
+    model = followed_by_cast(tmp_path / "model.onnx", "RandomNormalLike")
+    backend = gpu_that_gives(np.negative).with_env(STANDIN_UNSUPPORTED="RandomNormalLike")
+    result = check(backend, model, "--mode=cache_dir")
     assert verdict_of(result) == (1, "inconclusive", False)
 
 

@@ -37,7 +37,7 @@ def start(plugin, module):  # noqa: F811
 
     def start(recipe, model, entries=None, batch=1, value=1.0, library=plugin.library, **keywords):
         settings = ort.SessionOptions()
-        for entry in ({"session.record_ep_graph_assignment_info": "1"} | (entries or {})).items():
+        for entry in (entries or {}).items():
             settings.add_session_config_entry(*entry)
         settings.add_free_dimension_override_by_name("N", batch)
         before = script.backdate("mxr")
@@ -159,3 +159,24 @@ def test_with_nothing_pinned_the_shapes_are_not_in_the_folders_name(start, plugi
     start(recipe, model)
     named = repr([[], sorted(script.pick_gpu(plugin.library)[1].items()), ()]).encode()
     assert os.listdir("mxr") == [sha256(named + sha256(model.read_bytes()).digest()).hexdigest()[:16]]
+
+
+UNFIT = {
+    "NonZero": ("(float[1, 32] x) => (int64[2, ?] y)", "t = Abs(x) y = NonZero(t)"),
+    "RandomNormalLike": ("(float[1, 32] x) => (float[1, 32] y)", "r = RandomNormalLike(x) y = Add(x, r)"),
+}
+
+
+@each_recipe
+@pytest.mark.parametrize("operator", UNFIT)
+def test_what_migraphx_cannot_compute_is_refused_at_every_start(start, recipe, operator):
+    model = write_model(*UNFIT[operator])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"MIGraphX cannot compute.*{operator}.*Export the model"):
+            start(recipe, model)
+
+
+@each_recipe
+def test_such_a_node_is_fine_where_the_cpu_takes_it(start, recipe, monkeypatch):
+    monkeypatch.setenv("STANDIN_UNSUPPORTED", "NonZero")
+    assert start(recipe, write_model(*UNFIT["NonZero"]))[0] == [[0] * 32, list(range(32))]

@@ -116,8 +116,12 @@ def test_a_loop_is_refused_before_any_compile(run, standin):
     assert not standin.events("compile")
 
 
-def test_a_model_that_draws_random_numbers_gets_no_verdict(run):
-    assert "draws random numbers" in the_error(run(models.unary(Path("model.onnx"), "RandomNormalLike")))
+@pytest.mark.parametrize("operator", ["RandomNormalLike", "NonZero"])
+def test_what_migraphx_cannot_compute_gets_no_verdict_and_the_driver_no_blame(run, operator):
+    nodes = [models.node(operator, ["x"], ["t"]), models.node("Cast", ["t"], ["y"], to=models.FLOAT)]
+    ends = [models.tensor("x", models.FLOAT, [4])], [models.tensor("y", models.FLOAT, None)]
+    result = run(models.save(Path("model.onnx"), nodes, *ends))
+    assert f"MIGraphX cannot compute {operator}" in the_error(result) and "driver" not in result.err
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(0.1, "close"), (0.5, "different")])
