@@ -219,6 +219,10 @@ def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
     differs = (fresh != other) & ~(np.isnan(fresh) & np.isnan(other))
     if not differs.any():
         return "identical" if np.isfinite(fresh).any() else "inconclusive"  # any program might give all NaN
+    is_large, is_kept = abs(other) > 1e-4, abs(fresh) > abs(other) / 2
+    for rest in (tuple(np.delete(range(fresh.ndim), axis)) for axis in range(fresh.ndim)):
+        if np.any((is_large.sum(rest) >= 4) & ~(is_large & is_kept).any(rest)):
+            return "different"  # `fresh` has lost a whole row or column, such as a detector's scores beside its boxes
     fractions = np.unique(fresh[fresh % 1 > 0])  # a model that computes in fp16 often returns float32
     is_half = len(fractions) >= 16 and np.all(fractions == fractions.astype(np.float16))
     allowed = noise[16 if is_half else 8 * fresh.itemsize]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from outputs import PAIRS
 
-from mxr_cache_example import DEVICE_NOISE, KERNEL_NOISE, compare
+from mxr_cache_example import DEVICE_NOISE, KERNEL_NOISE, QUANTIZED_NOISE, compare
 
 pytestmark = [pytest.mark.filterwarnings("error")]
 
@@ -28,3 +28,17 @@ def test_an_fp16_program_is_close_to_the_cpu_but_does_not_pass_for_an_fp32_one()
     assert compare([rounded], [exact * np.float32(1.02)], DEVICE_NOISE) == "close"
     assert compare([exact], [exact * np.float32(1.02)], DEVICE_NOISE) == "different"
     assert compare([exact], [rounded], KERNEL_NOISE) == "different"
+
+
+@pytest.mark.parametrize("noise", [DEVICE_NOISE, QUANTIZED_NOISE], ids=["plain", "quantized"])
+@pytest.mark.parametrize("lost", [slice(4, None), 7], ids=["every class", "one class"])
+def test_a_detectors_boxes_do_not_excuse_scores_that_the_gpu_has_lost(noise, lost):
+    rng = np.random.default_rng(0)
+    boxes, scores = rng.uniform(0, 640, (1, 4, 8400)), np.exp(rng.normal(-9, 1, (1, 80, 8400)))
+    scores[0, 3, :5] = 0.9
+    cpu = np.concatenate([boxes, scores], 1, dtype=np.float32)
+    gpu = cpu * rng.normal(1, 1e-6, cpu.shape).astype(np.float32)
+    for honest in (gpu, gpu.astype(np.float16).astype(np.float32)):
+        assert compare([honest], [cpu], noise) == "close"
+    gpu[:, lost] = 0
+    assert compare([gpu], [cpu], noise) == "different"
