@@ -27,7 +27,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -311,6 +311,7 @@ def pick_gpu(library: Path, adapter: int | None = None) -> tuple[Device, Options
 MODES: dict[str, Any] = {"cache_dir": with_cache_dir, "env_var": with_env_var, "epcontext": with_epcontext}
 GET_CHECKER = "For the checker, run this file in a clone, after `pip install -r requirements.txt`."
 UPDATE = "Update AMD's package and the driver, or see Troubleshooting in the README."
+CRASH_CAUSE = f"It crashed, as AMD's plugin can where a node on the CPU follows the GPU's part. {WITHOUT_IT}"
 HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
@@ -371,7 +372,8 @@ def in_new_process(work: str, function: Callable[..., Any], *arguments: object) 
         while sys.stderr.isatty() and not wait([result], timeout=1).done:
             print(f"{time.monotonic() - began:.0f} s", end="\r", file=sys.stderr, flush=True)
         if error := result.exception():
-            raise RuntimeError(" ".join(str(error).split()).rstrip(".") + ".")
+            text = "It crashed" if isinstance(error, BrokenExecutor) else str(error)
+            raise RuntimeError(" ".join(text.split()).rstrip(".") + ".")
         return result.result()
 
 
@@ -435,8 +437,9 @@ def run_example(model: str, library: Path, work: str) -> bool:
             if WITHOUT_IT in str(error):  # no other GPU would do better
                 raise
             say(f"That failed: {error}")
+            cure = f"{CRASH_CAUSE} If it has none: {UPDATE}" if "crashed" in str(error) else UPDATE
     else:
-        raise RuntimeError(f"No GPU works: {'; '.join(dict.fromkeys(gpu.name for gpu in gpus))}. {UPDATE}")
+        raise RuntimeError(f"No GPU ran the model: {'; '.join(dict.fromkeys(gpu.name for gpu in gpus))}. {cure}")
     verdict = compare(fresh, on_cpu, QUANTIZED_NOISE if is_quantized else DEVICE_NOISE)
     say(f"GPU: {'. Not used: '.join(dict.fromkeys(one.name for one in [gpu, *gpus]))}", result=True)
     say(f"Fresh compile: {seconds:.2f} s, outputs vs CPU: {verdict}", result=True)

@@ -62,8 +62,9 @@ def test_a_crash_on_loading_is_a_no_and_the_last_line_leads_to_the_checker(stand
 def test_a_crash_of_the_first_compile_is_one_message_that_names_the_gpu(standin, model):
     result = alone(standin.with_env(STANDIN_FAULT="crash:compile"), model)
     assert result.code == 2 and result.err.count("\nerror: ") == 1 and not result.out
-    assert "terminated abruptly" in result.err
-    assert re.match("error: No GPU works: STAND-IN.*adapter 0. Update AMD's package", result.err.splitlines()[-1])
+    assert "That failed: It crashed." in result.err and "process pool" not in result.err
+    message = "error: No GPU ran the model: STAND-IN.*adapter 0. It crashed.*a node on the CPU follows the GPU's part"
+    assert re.match(message, result.err.splitlines()[-1])
 
 
 @pytest.mark.parametrize("lacking", ["filelock", "onnx", "platformdirs", "xxhash"])
