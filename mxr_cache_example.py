@@ -140,7 +140,9 @@ def model_files(model: str) -> list[Path]:
     """With its external data. Protobuf stores each such file as "location", a length in base 128, and a name."""
     content = Path(model).read_bytes()
     if loop := re.search(rb'"\x04(Loop|Scan)', content):  # a node's operator
-        raise ValueError(f"A {loop[1].decode()} cannot be cached, as MIGraphX saves it wrongly. Use cached_session().")
+        raise ValueError(
+            f"A {loop[1].decode()} cannot be cached: MIGraphX saves it wrongly. Unroll it, or use the CPU."
+        )
     files = [Path(model)]
     for match in re.finditer(rb"\n\x08location\x12([\x80-\xff]*[\x00-\x7f])", content):
         length = sum(byte % 128 * 128**place for place, byte in enumerate(match[1]))

@@ -35,7 +35,7 @@ def ruled_out(name: str, job: Job, model: Model, fresh: Start | None) -> str | N
         return f"{lack} {get_migraphx()}." if job.setup.provider.fallback_reason else lack
     if traits.is_migraphx and name != "safe" and (loops := sorted(model.operators & {"Loop", "Scan"})):
         why = f"MIGraphX saves a {loops[0]} wrongly: it is right when fresh, and wrong once loaded"
-        return f"{why}. Use cached_session(), which checks the saved program, or no cache."
+        return f"{why}. Unroll it, or use the CPU."
     mode = mode_of(name, traits)
     if not mode.context:
         return None

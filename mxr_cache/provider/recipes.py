@@ -150,7 +150,9 @@ def subfolder(
 ) -> Path:
     """The provider's file names cover neither the weights nor the precision, so the folder's name must."""
     if is_migraphx(device) and (loop := LOOP_OPERATOR.search(Path(model).read_bytes())):
-        raise ValueError(f"A {loop[1].decode()} cannot be cached, as MIGraphX saves it wrongly. Use cached_session().")
+        raise ValueError(
+            f"A {loop[1].decode()} cannot be cached: MIGraphX saves it wrongly. Unroll it, or use the CPU."
+        )
     entries = variables(re.compile(f"(?!{CACHE_DIR_VARIABLE}$)ORT_MIGRAPHX_")) | program_entries(settings, device)
     digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
     named = with_absolute_files(entries | options)

@@ -69,7 +69,7 @@ def test_a_loop_rules_out_the_plain_modes_on_migraphx_alone(standin, built_in, t
     for backend in (standin, built_in):
         rows = check(backend, model, "--mode=all").rows
         assert rows.pop("safe")["status"] != "skipped" and {row["status"] for row in rows.values()} == {"skipped"}
-        assert all(operator in row["reason"] and "cached_session()" in row["reason"] for row in rows.values())
+        assert all(operator in row["reason"] and "Unroll it" in row["reason"] for row in rows.values())
     assert check(CPU, model).statuses["optimized_model"] == "ok"
 
 

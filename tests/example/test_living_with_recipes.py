@@ -130,7 +130,7 @@ def test_a_thread_never_gets_the_program_of_one_that_is_opening_its_own(module, 
 
 @each_recipe
 def test_a_loop_is_refused_by_name(start, recipe, standin):
-    with pytest.raises(ValueError, match=r"A Loop cannot be cached.*cached_session"):
+    with pytest.raises(ValueError, match=r"A Loop cannot be cached.*Unroll it, or use the CPU"):
         start(recipe, models.doubling_loop(Path("model.onnx")))
     assert not standin.events("compile")
 
