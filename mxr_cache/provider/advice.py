@@ -42,7 +42,7 @@ def cures(argument_names: ArgumentNames) -> dict[Symptom, str]:
         ),
         Symptom.GPU_UNUSABLE: "HIP cannot use the GPU: update its driver.",
         Symptom.DENIED: "Windows denies this process AMD's package. Run the command once with --install-ep.",
-        Symptom.UNKNOWN_OPTION: "Check the option's name; on amdgpu-ep, fp16 is ep.migraphx.fp16_enable=1.",
+        Symptom.UNKNOWN_OPTION: "Check the option's name.",
         Symptom.PART_WILL_NOT_LOAD: (
             "AMD's plugin cannot load a library that it needs. Keep all the package's files in one folder, and update "
             "the GPU driver. On Windows, --install-ep gets the package again."

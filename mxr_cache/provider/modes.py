@@ -16,6 +16,9 @@ from mxr_cache.provider.environment import CACHE_DIR_VARIABLE, Options, process_
 
 Device = Any  # one of ort.get_ep_devices(), or the name of a provider built into onnxruntime
 CONTEXT_MODEL, OPTIMIZED_MODEL, OPTIMIZED_WEIGHTS = "model_ctx.onnx", "optimized.onnx", "optimized.data"
+PRECISION_OPTION = re.compile(
+    "(fp16|bf16|fp8|int8)_enable|int8_calibration_table_name|int8_use_native_calibration_table"
+)
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 
 
@@ -26,8 +29,22 @@ def open_session(model: str | bytes, settings: Settings, device: Device, options
     with contextlib.nullcontext() if device == "CPUExecutionProvider" else process_lock():
         if isinstance(device, str):
             return ort.InferenceSession(model, settings, [(device, options)], enable_fallback=0)
-        settings.add_provider_for_devices([device], options)
+        settings.add_provider_for_devices([device], route_options(settings, device, options))
         return ort.InferenceSession(model, settings, enable_fallback=0)
+
+
+def route_options(settings: Settings, device: Device, options: Options) -> Options:
+    """The options that this library takes. amdgpu-ep passes a precision to its back end only as a config entry."""
+    library, taken = library_name(device), {}
+    for key, value in options.items():
+        name = key.removeprefix("migraphx_")  # the built-in provider's prefix, which older plugins do not know
+        if "amdgpu-ep" in library and PRECISION_OPTION.fullmatch(name):
+            settings.add_session_config_entry(f"ep.migraphx.{name}", value)
+        elif re.search("amdgpu|migraphx", library) and (PRECISION_OPTION.fullmatch(name) or name == "exhaustive_tune"):
+            taken[name] = value
+        else:
+            taken[key] = value
+    return taken
 
 
 def record_placement(settings: Settings) -> None:

@@ -113,7 +113,7 @@ def test_inputs_that_cannot_be_generated(refused, tmp_path):
         ("--option ep.context_enable=1", "Leave out"),
         ("--option migraphx_model_cache_dir=x", "cache option is 'cache_dir'"),
         ("--option migraphx_load_compiled_path=x", "cache option is 'cache_dir'"),
-        ("--option fp16_enable=1", "ep.migraphx.fp16_enable=1"),
+        ("--option fp61_enable=1", "Check the option's name"),
         ("--inputs model.onnx", "cannot be read as an .npz"),
         ("--check-cache nowhere", "does not exist"),
         ("--check-cache model.onnx", "the model itself"),

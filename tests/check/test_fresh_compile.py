@@ -50,6 +50,12 @@ def test_fp16_is_exit_0(amd, tmp_path):
     assert verdict_of(result) == (0, "close", False)
 
 
+@pytest.mark.parametrize("option", ["fp16_enable", "migraphx_fp16_enable", "ep.migraphx.fp16_enable"])
+def test_fp16_by_any_of_its_names_is_compiled_and_allowed_for(amd, tmp_path, option):
+    result = check(amd, models.conv(tmp_path / "m.onnx"), "--mode=cache_dir", f"--option={option}=1")
+    assert verdict_of(result) == (0, "close", False) and result.json["fresh"]["vs_cpu"]["max_abs_diff"] > 1e-5
+
+
 def test_wrong_outputs_are_exit_1_though_every_mode_agrees_with_them(gpu_that_gives, model):
     result = check(gpu_that_gives(lambda y: 1.5 * y), model)
     assert verdict_of(result) == (1, "different", True) and set(result.statuses.values()) == {"ok"}

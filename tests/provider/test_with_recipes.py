@@ -136,3 +136,13 @@ def test_another_vendors_context_is_loaded_and_after_damage_compiled_again(qnn, 
     (context,) = Path("mxr").glob("*/model_ctx.onnx")
     context.write_bytes(b"")
     assert files_after_a_start().keys() == stored.keys() and context.stat().st_size
+
+
+@each_recipe
+@pytest.mark.parametrize("option", ["fp16_enable", "migraphx_fp16_enable"])
+def test_fp16_as_an_option_gets_its_own_program_on_amdgpu_ep(start, standin, recipe, option):
+    nodes = [models.node("Mul", ["x", "w"], ["t"]), models.node("Relu", ["t"], ["y"])]
+    ends = ([models.tensor(name, models.FLOAT, [1, 32])] for name in "xy")
+    model = models.save(Path("model.onnx"), nodes, *ends, {"w": np.float32([1.0001])})
+    answers = [start(recipe, model, **options)[0][0] for options in ({option: "1"}, {}, {option: "1"})]
+    assert answers == [1, np.float32(1.0001), 1] and standin.events("compile") == 2
