@@ -78,7 +78,7 @@ def with_cache_dir(model: str, settings: Settings, device: Device, options: Opti
     """The provider's option. It keeps one .mxr file in the folder for each input shape."""
     path = subfolder(folder, model, settings, device, options)
     value = str(path)
-    if is_umbrella(device.ep_metadata["library_path"]):  # it ends a path at its first space, unless that is in quotes
+    if Path(device.ep_metadata["library_path"]).match("*amdgpu-ep*"):  # it ends an unquoted path at its first space
         value = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     with cache_variable(""):
         return open_session(model, settings, device, options | {"cache_dir": value}, path)
@@ -129,8 +129,7 @@ def subfolder(folder: str | Path, model: str, settings: Settings, gpu: Device, o
             more = (shapes,)  # a pinned size can be folded into the program, like a weight
         digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
         for source in model_files(model):
-            with open(source, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(hashlib.sha256(source.read_bytes()).digest())
         path = Path(folder, digest.hexdigest()[:16])
         path.mkdir(parents=True, exist_ok=True)  # the provider does not, and fails after the whole compile
     return path
@@ -238,7 +237,7 @@ def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
 
 # --- 5. Find AMD's plugin, register it and pick the GPU ---------------------------------------------------------------
 
-LIBRARIES = ["amdgpu-ep", "migraphx-ep", "migraphx-backend"]
+LIBRARIES = ["amdgpu-ep", "migraphx-ep", "migraphx-backend"]  # the first forwards to a back end, such as the others
 PACKAGE_FAMILIES = [
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.1.8_8wekyb3d8bbwe",
     "MicrosoftCorporationII.WinML.AMD.GPU.EP.2.0_8wekyb3d8bbwe",
@@ -277,11 +276,6 @@ def find_plugin(given: str | Path | None) -> Path:
     raise FileNotFoundError(f"AMD's plugin is not {f'in {given}' if given else 'installed'}. {cure} {GET_CHECKER}")
 
 
-def is_umbrella(library: str | Path) -> bool:
-    """amdgpu-ep forwards to a back end. The other libraries are the MIGraphX back end alone."""
-    return "amdgpu-ep" in Path(library).name.lower()
-
-
 def list_gpus(library: Path, may_register: bool = True) -> list[Device]:
     """A process can register a library only once."""
     plugins = [gpu for gpu in ort.get_ep_devices() if "library_path" in gpu.ep_metadata]
@@ -289,7 +283,7 @@ def list_gpus(library: Path, may_register: bool = True) -> list[Device]:
         return gpus
     if not may_register:
         raise RuntimeError("AMD's plugin lists no GPU. Check the driver.")
-    name = "AMDGPUExecutionProvider" if is_umbrella(library) else "MIGraphXExecutionProvider"
+    name = "AMDGPUExecutionProvider" if library.match("*amdgpu-ep*") else "MIGraphXExecutionProvider"
     ort.register_execution_provider_library(name, str(library.absolute()))
     return list_gpus(library, may_register=False)
 
@@ -303,7 +297,7 @@ def pick_gpu(library: Path, adapter: int | None = None) -> tuple[Device, Options
     """The GPU on that adapter, or else the best one. The order of the plugin's list means nothing."""
     gpus = list_gpus(library)
     gpu = min((gpu for gpu in gpus if adapter in (None, rank(gpu)[1])), key=rank)
-    if is_umbrella(library):  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
+    if library.match("*amdgpu-ep*"):  # without the profile, it sends some GPUs to DirectML, which writes no .mxr
         return gpu, {"profile": "migraphx", "device_id": str(rank(gpu)[1])}
     return gpu, {"device_id": str(gpus.index(gpu))}  # a back end lists them in HIP's order
 
@@ -313,7 +307,7 @@ def pick_gpu(library: Path, adapter: int | None = None) -> tuple[Device, Options
 MODES: dict[str, Any] = {"cache_dir": with_cache_dir, "env_var": with_env_var, "epcontext": with_epcontext}
 GET_CHECKER = "For the checker, run this file in a clone, after `pip install -r requirements.txt`."
 UPDATE = "Update AMD's package and the driver, or see Troubleshooting in the README."
-CRASH_CAUSE = f"It crashed, as AMD's plugin can where a node on the CPU follows the GPU's part. {WITHOUT_IT}"
+CRASH_CAUSE = f"It crashed. In AMD's plugin, a known cause is a CPU node after the GPU's part. {WITHOUT_IT}"
 HUB = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 RESNET_URL = f"{HUB}/onnxmodelzoo/resnet50-v2-7/resolve/main/resnet50-v2-7.onnx"
 RESNET_SHA256 = "79102261eb6e5fd7af5d27f41316293e388c5cb691e5d25bfb035c4f64fefe31"
@@ -439,7 +433,7 @@ def run_example(model: str, library: Path, work: str) -> bool:
             if WITHOUT_IT in str(error):  # no other GPU would do better
                 raise
             say(f"That failed: {error}")
-            cure = f"{CRASH_CAUSE} If it has none: {UPDATE}" if "crashed" in str(error) else UPDATE
+            cure = f"{CRASH_CAUSE} With no such node: {UPDATE}" if "crashed" in str(error) else UPDATE
     else:
         raise RuntimeError(f"No GPU ran the model: {'; '.join(dict.fromkeys(gpu.name for gpu in gpus))}. {cure}")
     verdict = compare(fresh, on_cpu, QUANTIZED_NOISE if is_quantized else DEVICE_NOISE)

@@ -63,7 +63,7 @@ def test_a_crash_of_the_first_compile_is_one_message_that_names_the_gpu(standin,
     result = alone(standin.with_env(STANDIN_FAULT="crash:compile"), model)
     assert result.code == 2 and result.err.count("\nerror: ") == 1 and not result.out
     assert "That failed: It crashed." in result.err and "process pool" not in result.err
-    message = "error: No GPU ran the model: STAND-IN.*adapter 0. It crashed.*a node on the CPU follows the GPU's part"
+    message = "error: No GPU ran the model: STAND-IN.*adapter 0. It crashed.*a CPU node after the GPU's part"
     assert re.match(message, result.err.splitlines()[-1])
 
 
