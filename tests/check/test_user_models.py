@@ -161,11 +161,10 @@ def test_question_marks_are_not_one_dimension(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["epcontext", "epcontext_embedded"])
-def test_a_shape_that_depends_on_the_data_rules_out_epcontext(amd, tmp_path, mode):
-    row = check(
-        amd.with_env(STANDIN_UNSUPPORTED="Compress"), models.compressed(tmp_path / "m.onnx"), "--mode", mode
-    ).row
-    assert row["status"] == "skipped" and "Use cache_dir" in row["reason"]
+def test_a_shape_that_depends_on_the_data_is_refused_where_it_reaches_the_gpu(amd, tmp_path, mode):
+    model = models.compressed(tmp_path / "m.onnx")
+    result = check(amd.with_env(STANDIN_UNSUPPORTED="Compress"), model, "--mode", mode)
+    assert result.code == 2 and "the size of what Compress gives" in result.json["error"]
 
 
 def test_text_inputs(tmp_path):

@@ -159,9 +159,11 @@ def test_a_one_node_partition_on_an_old_release_blames_the_package(machine, tmp_
 
 
 @pytest.mark.parametrize("mode", ["epcontext", "epcontext_embedded"])
-def test_data_dependent_shapes_on_an_old_release_rule_out_epcontext(machine, tmp_path, mode):
+@pytest.mark.parametrize("release", ["2609", "2610.2"])
+def test_data_dependent_shapes_rule_out_epcontext(machine, tmp_path, monkeypatch, mode, release):
+    monkeypatch.setattr("mxr_cache.graph.limits.SIZED_BY", {})  # as for an operator that we do not know
     model = models.compressed(tmp_path / "model.onnx")
-    row = check(machine("0", "2609", STANDIN_UNSUPPORTED="Compress"), model, "--mode", mode).row
+    row = check(machine("0", release, STANDIN_UNSUPPORTED="Compress"), model, "--mode", mode).row
     assert row["status"] == "skipped" and "Use cache_dir" in row["reason"]
 
 
