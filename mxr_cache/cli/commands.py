@@ -12,9 +12,11 @@ from mxr_cache.graph.compare import Arrays
 from mxr_cache.graph.feeds import shapes_of
 from mxr_cache.graph.inputs import describe_shapes, make_inputs
 from mxr_cache.graph.model import Model, check_dims, read_source_model
+from mxr_cache.graph.padding import automatic_dimensions
 from mxr_cache.provider.environment import child_environment
 from mxr_cache.provider.setup import DeviceRequest, Provider
 from mxr_cache.session.opening import as_session, open_model
+from mxr_cache.session.shared import SharedModel
 from mxr_cache.store.key import PROGRAM
 from mxr_cache.store.manage import Row, open_store, remove_entries, rows
 from mxr_cache.system.errors import log, printable, say
@@ -126,10 +128,21 @@ def compile_each(request: Request, feeds: list[Arrays]) -> tuple[list[dict[str, 
         say(f"[{number}/{len(feeds)}] {describe_shapes(shapes_of(feed))}...")
         model = model or open_model(request)  # with fixed shapes, this is what compiles
         if model.scheduler.depends_on_shapes and (model.scheduler.fixed is None or not model.latest):
-            model.scheduler.planner.prove(feed, model.scheduler.dimensions)  # a stored size would need no proof
+            prove_padding(model, feed)
             as_session(model, request).run(None, feed)
             model.usage.unsaved.clear()  # that was no use
         catalog = model.scheduler.connect().catalog
         done.append({"shapes": shapes_of(feed), "compiled": catalog.compiles > counted})
         counted = catalog.compiles
     return done, catalog.setup.provider
+
+
+def prove_padding(model: SharedModel, feed: Arrays) -> None:
+    """Up to the sizes of this feed. The automatic padding too, so that the programs serve a plain enable()."""
+    planner, shapes = model.scheduler.planner, shapes_of(feed)
+    automatic = automatic_dimensions(model.signature) if model.request.pad else []
+    for dimension in model.scheduler.dimensions + automatic:
+        if dimension.suits(feed) and dimension.size_for(shapes):
+            planner.prove(feed, [dimension])
+            if planner.proved([dimension]):
+                planner.holds_at(feed, dimension, dimension.length(shapes) or 1)

@@ -5,6 +5,8 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 
+import platformdirs  # noqa: F401 (the script imports this module to learn whether every requirement is there)
+
 from mxr_cache.check.checker import run_checker
 from mxr_cache.cli.commands import clear, install_if_asked, list_entries, warm
 from mxr_cache.cli.flags import COMMANDS, parse_command, parse_flags

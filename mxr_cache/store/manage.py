@@ -71,7 +71,7 @@ def facts_of(key: Key) -> Iterator[str]:
     if key.kind == PADDING_PROOF:
         yield from (f"{name} axis {axis} ({key.setup['as']})" for name, axis, _ in key.setup["padded"][:1])
     if key.kind != PROGRAM and key.shapes:
-        yield f"inputs {key.shapes}"
+        yield from (f"{name} {shape}" for name, shape in key.shapes.items())
     for part, value in key.setup.items():
         if part in ("options", "variables", "dimensions"):
             yield from (f"{name}={setting}" for name, setting in value.items())

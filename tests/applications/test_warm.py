@@ -1,5 +1,7 @@
 """The command warm."""
 
+import itertools
+
 import numpy as np
 import pytest
 from applications.helpers import (
@@ -116,8 +118,8 @@ def test_with_pad_the_first_run_of_a_later_start_is_on_the_gpu(amd, warm, at_onc
     for compiled in (2, 0):
         result = warm(amd, model, "--pad", "sequence_length=16,64")
         assert result.out.startswith(f"Compiled {compiled}") and result.out.splitlines()[1] == "Provider: amdgpu"
-    for length in (5, 40):
-        session = at_once(amd, model, pad={"sequence_length": [16, 64]})
+    for length, pad in itertools.product((5, 40), ({"sequence_length": [16, 64]}, "auto")):
+        session = at_once(amd, model, pad=pad)
         assert_same(session.run(None, sentence(length)), plain_session(model).run(None, sentence(length)))
         assert last_answerer(session) == "gpu"
 

@@ -22,7 +22,7 @@ def test_the_inline_metadata_agrees_with_the_project():
 
 def test_the_readme_installs_every_other_requirement():
     listed = re.search(
-        r"pip install (.*); python -m pip install --no-deps", (ROOT / "mxr_cache" / "README.md").read_text("utf-8")
+        r"pip install (.*); python -m pip install --no-deps", (ROOT / "mxr_cache/docs/shipping.md").read_text("utf-8")
     )
     assert {re.match(r"\w+", line)[0] for line in REQUIREMENTS} == {
         *re.findall(r'(?:^| )"?(\w+)', listed[1]),

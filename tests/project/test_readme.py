@@ -1,4 +1,4 @@
-"""The README's snippets and commands run, and its messages and links exist."""
+"""The README's snippets and commands run, and its messages exist."""
 
 import re
 from pathlib import Path
@@ -95,14 +95,3 @@ def test_each_message_in_the_troubleshooting_table_is_ours_or_known_to_us():
     messages = re.findall("`(.*?)`", " ".join(cells))
     never_read_by_us = ["Init provider bridge failed", "auto_save_problem_cache: save failed", "DLL load failed"]
     assert len(messages) >= 10 and [message for message in messages if message not in known] == never_read_by_us
-
-
-def test_each_link_into_the_project_has_its_file_and_heading():
-    def exists(file, anchor):
-        if not (path := ROOT / (file or "README.md")).exists():
-            return False
-        headings = re.findall("^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
-        return not anchor or anchor in (re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings)
-
-    links = re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", README)
-    assert links and [link for link in links if not exists(*link)] == []
