@@ -58,7 +58,8 @@ def plain_start(model, optimized=""):
     settings = ort.SessionOptions()
     if optimized:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return seconds(lambda: ort.InferenceSession(model, settings, CPU).run(None, IMAGE))
+    kept = []  # so that freeing the session is not timed, as in start()
+    return seconds(lambda: kept.append(ort.InferenceSession(model, settings, CPU)) or kept[0].run(None, IMAGE))
 
 
 def enabled(model, cache, library):
