@@ -16,6 +16,7 @@ from mxr_cache.building.obtain import Supplier, building_alone
 from mxr_cache.building.planning import Planner
 from mxr_cache.building.request import Request
 from mxr_cache.provider.setup import CPU
+from mxr_cache.store import usage
 from mxr_cache.store.entry import Entry
 from mxr_cache.store.folder import BUILDERS_TURN, Store
 from mxr_cache.store.key import Key
@@ -51,21 +52,8 @@ def serve() -> None:
     log.setLevel(logging.DEBUG)
     threading.Thread(target=builder.receive, daemon=True).start()
     while job := builder.jobs.get():
-        with showing(job):
-            outcome = builder.do(job)
-        send(encode(outcome))
+        send(encode(builder.do_in_view(job)))
         job.source.store.sweep()  # a spare folder outlives its application, if that ends during the compile
-
-
-@contextmanager
-def showing(job: Job) -> Iterator[None]:
-    """A lock of its own tells `stats` of the job, also while it proves padding or waits for its turn."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            lock = job.source.store.lock(f"{job.source.version}-{os.urandom(5).hex()}")
-            lock.acquire(0)
-            held.callback(lock.release)
-        yield
 
 
 class Builder:
@@ -84,6 +72,22 @@ class Builder:
             self.has_listener = False
             self.jobs.put(None)
 
+    def do_in_view(self, job: Job) -> Outcome:
+        """For `stats`: a lock shows the job while it lasts, and a file says how it ended."""
+        source = job.source
+        record, originals = usage.record_file(source.store.folder, source.version, source.checksum), source.files
+        with ExitStack() as held:
+            with suppress(OSError):
+                lock = source.store.lock(f"{source.version}-{os.urandom(5).hex()}")
+                lock.acquire(0)
+                held.callback(lock.release)
+            if usage.read_job_state(record) in ("", usage.STORED):  # an error stays until the outcome is known
+                usage.write_job_state(record, usage.BEGUN, list(originals.values()))
+            outcome = self.do(job)
+            state = one_line(outcome.error) if outcome.error else usage.STORED if outcome.is_stored else ""
+            usage.write_job_state(record, state, list(originals.values()))
+        return outcome
+
     def do(self, job: Job) -> Outcome:
         request = replace(job.request, timeout=job.request.timeout or LONGEST_COMPILE)
         choice = self.choices.setdefault(
@@ -97,7 +101,7 @@ class Builder:
                 raise UserError(provider.fallback_reason)
             outcome.is_for_any_shapes = False
             if self.has_listener or not job.spare_folder:
-                self.build(job, request, Catalog(request, job.source, provider), planner)
+                outcome.is_stored = self.build(job, request, Catalog(request, job.source, provider), planner)
         except Uncacheable as why:
             outcome.error = UserError(f"It could only compile in this process: {why}. Use wait=True to allow that.")
             outcome.is_for_any_shapes = True
@@ -106,7 +110,8 @@ class Builder:
         outcome.provider = choice.outcome
         return outcome
 
-    def build(self, job: Job, request: Request, catalog: Catalog, planner: Planner) -> None:
+    def build(self, job: Job, request: Request, catalog: Catalog, planner: Planner) -> bool:
+        """Returns whether the program is stored."""
         source, inputs = job.source, job.inputs
         catalog.stores += [Store(job.spare_folder)] if job.spare_folder else []
         source.store.rejected.clear()  # what the application could not load is no reason for a compile
@@ -120,11 +125,11 @@ class Builder:
         if job.dimensions:
             planner.prove(inputs.feed, job.dimensions)
             if planner.still_open(job.dimensions) != job.dimensions and not catalog.has_old_program(inputs.shapes):
-                return  # with no padding, the application decides anew whether these shapes deserve a compile
+                return False  # with no padding, the application decides anew whether these shapes deserve a compile
             inputs = planner.inputs_to_compile(catalog, inputs.feed, job.dimensions)
         key, supplier = catalog.key(inputs.shapes), Supplier(request, catalog, verified, self.taking_turns)
         if supplier.stored(inputs.shapes, announce=False):
-            return
+            return True
         if failure := recent_failure(source.store, key):
             raise UserError(f"{failure} That was at an earlier start. `warm` and wait=True try again.")
         try:
@@ -132,6 +137,7 @@ class Builder:
         except CompileFailed as error:
             store_note(source, replace(catalog.manifest(failure_key(key)), failure=str(error)))
             raise
+        return True
 
     @contextmanager
     def taking_turns(self, request: Request, store: Store, key: Key) -> Iterator[None]:

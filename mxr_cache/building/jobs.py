@@ -37,6 +37,7 @@ class Outcome:
     provider: Provider | UserError | None = None  # what the search for the GPU ended in
     proofs: dict[Dimension, Proof] = field(default_factory=dict)
     error: UserError | None = None
+    is_stored: bool = False
     is_for_any_shapes: bool = False  # the error
 
 

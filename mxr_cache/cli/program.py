@@ -12,8 +12,9 @@ from typing import Any
 
 from mxr_cache.building.request import default_folder
 from mxr_cache.cli.stats import summarize
-from mxr_cache.enabling.switch import switch_on
+from mxr_cache.enabling.switch import FROM_COMMAND_LINE, switch_on
 from mxr_cache.store.folder import Store
+from mxr_cache.store.manage import open_store
 from mxr_cache.store.usage import Usage, save_all
 from mxr_cache.system.errors import UserError, printable
 
@@ -22,11 +23,14 @@ def prepare(flags: argparse.Namespace) -> ModuleType:
     """Turn the cache on, and return the program's main module, which has not run yet. Raises UserError."""
     if not (words := flags.program[1:] if flags.program[:1] == ["--"] else flags.program):
         raise UserError("Name the program to run, as in `run app.py` or `run -m app`.")
-    keywords = {name: getattr(flags, name) for name in ("provider", "ep_library", "device", "optimization", "timeout")}
-    keywords = {name: value for name, value in keywords.items() if value is not None}
-    keywords |= {"options": dict(flags.option)} if flags.option else {}
-    why_off = switch_on(flags.cache_dir, None, flags.wait, keywords)
-    sys.argv[:] = words
+    if flags.cache_dir:
+        open_store(flags.cache_dir)  # which refuses a folder that is not ours
+    names = "cache_dir", "provider", "ep_library", "device", "optimization", "timeout"
+    FROM_COMMAND_LINE.update({name: getattr(flags, name) for name in names if getattr(flags, name) is not None})
+    FROM_COMMAND_LINE.update({"options": dict(flags.option)} if flags.option else {})
+    FROM_COMMAND_LINE.update({"wait": True} if flags.wait else {})
+    why_off = switch_on(None, None, False, {})
+    sys.argv[:] = ["-m", *words[1:]]  # as a package's __init__ sees it
     main = find_module(words[0]) if flags.m else find_script(words[0])
     sys.argv[0] = str(main.__file__) if flags.m else words[0]
     atexit.register(report, os.getpid(), flags, why_off)  # it runs after the program's threads and exit handlers
@@ -46,6 +50,8 @@ def find_module(name: str) -> ModuleType:
         if spec and spec.submodule_search_locations is not None:
             spec = importlib.util.find_spec(f"{name}.__main__")
     except (ImportError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and not f"{name}.".startswith(f"{error.name}."):
+            raise  # the package is there, and lacks something
         raise UserError(f"The module '{name}' cannot be found: {error}. Check its name, or install it.") from None
     if not (spec and spec.has_location) and not (spec and spec.origin == "frozen"):
         raise UserError(f"There is no module '{name}' to run. Check its name, or install it. For a file, leave out -m.")
@@ -96,7 +102,7 @@ def report(process: int, flags: argparse.Namespace, why_off: str | None) -> None
     if process != os.getpid():  # a fork
         return
     save_all()
-    records = list(Usage.of_this_start.values())[::-1]
+    records = dict(reversed(Usage.of_this_start.items()))
     summaries = summarize(records, Store(flags.cache_dir or default_folder())) if records else []
     lines = [f"{summary.headline} {summary.reason or ''}".rstrip() for summary in reversed(summaries)]
     otherwise = f"The cache was off: {why_off}." if why_off else "The program opened no model in its own process."

@@ -3,10 +3,9 @@
 import argparse
 import json
 import os
-import statistics
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from mxr_cache.building.request import default_folder
@@ -16,14 +15,13 @@ from mxr_cache.provider.machine import why_no_amd_gpu
 from mxr_cache.session import reasons
 from mxr_cache.store.entry import Manifest, last_use
 from mxr_cache.store.folder import Store
-from mxr_cache.store.key import FAILURE, PADDING_PROOF, PROGRAM
+from mxr_cache.store.key import PADDING_PROOF
 from mxr_cache.store.manage import open_store
-from mxr_cache.store.notes import is_recent
-from mxr_cache.store.usage import Record, read_record, record_files
-from mxr_cache.system.errors import UserError, one_line
+from mxr_cache.store.usage import BEGUN, STORED, Record, read_job_state, read_record, record_files
+from mxr_cache.system.errors import UserError
 from mxr_cache.system.files import describe_size
 
-SETTLING_SECONDS = 60  # after the last run, by when a builder has surely taken up its job
+RECENT_SHAPES = 20  # the reason is taken from these, so that it fades once its cure works
 
 
 class Summary(NamedTuple):
@@ -48,9 +46,9 @@ def stats(flags: argparse.Namespace) -> Report:
         lines += [summary.headline, *([f"  {summary.reason}"] if summary.reason else [])]
     if not summaries:
         lines.append("No runs are recorded. Call mxr_cache.enable(), or start your program with the command `run`.")
-        if why := why_disabled() or why_no_amd_gpu():
-            lines.append(f"Here, enable() does nothing: {why}.")
-    names = {record.checksum[:6]: name_of(record) for record in records}
+    if why := why_disabled() or (not summaries and why_no_amd_gpu()):
+        lines.append(f"Here, enable() does nothing: {why}.")
+    names = {record.checksum[:6]: name_of(record) for record in records.values()}
     compiling = sorted({names.get(model, "a model with no recorded run") for model in in_work})
     lines.append(f"Cache: {store.folder}, {describe_size(sum(name.size for name in store.names()))}")
     lines.append(f"Compiling now: {', '.join(compiling) or 'nothing'}")
@@ -58,61 +56,53 @@ def stats(flags: argparse.Namespace) -> Report:
     return Report({"models": models, "cache_dir": str(store.folder), "compiling": compiling}, lines)
 
 
-def read_records(store: Store) -> list[Record]:
+def read_records(store: Store) -> dict[Path, Record]:
     """The latest first. Another user's private record is passed over."""
-    records = []
+    records = {}
     for file in sorted(record_files(store.folder), key=last_use, reverse=True):
         if record := read_record(file):
-            records.append(record)
+            records[file] = record
         elif os.access(file, os.R_OK):
             raise UserError(f"The usage record {file} is damaged. Delete that file: it holds only counts of runs.")
     return records
-
-
-def has_settled(store: Store) -> bool:
-    return all(time.time() - last_use(file) > SETTLING_SECONDS for file in record_files(store.folder))
 
 
 def name_of(record: Record) -> str:
     return record.model or f"(given as bytes, {record.checksum[:6]})"
 
 
-def summarize(records: Iterable[Record], store: Store, is_idle: bool = False) -> list[Summary]:
+def summarize(records: dict[Path, Record], store: Store, is_idle: bool = False) -> list[Summary]:
     """One for each model path. The counts are of all its versions. The reason is of the latest, which comes first."""
-    versions = defaultdict(list)
-    for record in records:
-        versions[name_of(record)].append(record)
-    entries = defaultdict(list)
+    versions, entries, summaries = defaultdict(list), defaultdict(list), []
+    for file, record in records.items():
+        versions[name_of(record)].append(file)
     for name in store.names():
         entries[name.version[:6]].append(name)
-    summaries, is_settled = [], is_idle and has_settled(store)
-    for model, (latest, *earlier) in versions.items():
-        counts = [count for record in (latest, *earlier) for count in record.counts.values()]
-        stored = (entry.manifest for entry in store.entries(entries[latest.checksum[:6]]))
-        reason = explain(latest, (one for one in stored if one.key.model == latest.checksum), is_idle, is_settled)
+    for model, files in versions.items():
+        counts, latest = [count for file in files for count in records[file].counts.values()], records[files[0]]
+        reason = commonest_reason(latest)
+        if reason == reasons.COMPILING:
+            reason = fate_of_compile(read_job_state(files[0]), is_idle)
+        elif reason in (reasons.NEW_SHAPES, reasons.CROWDED):
+            stored = [entry.manifest for entry in store.entries(entries[latest.checksum[:6]])]
+            reason = f"{reason} {padding_advice(latest, stored)}".rstrip()
         summaries.append(Summary(model, sum(count.gpu for count in counts), sum(count.cpu for count in counts), reason))
     return summaries
 
 
-def explain(record: Record, stored: Iterable[Manifest], is_idle: bool, is_settled: bool) -> str | None:
-    """The commonest reason for the CPU, with what the cache has learnt since."""
+def commonest_reason(record: Record) -> str | None:
     runs: Counter[str] = Counter()
-    for count in record.counts.values():
+    for count in list(record.counts.values())[-RECENT_SHAPES:]:
         if count.reason:
             runs[count.reason] += count.cpu
-    reason = max(runs, key=runs.__getitem__, default=None)
-    if reason == reasons.COMPILING:
-        stored = list(stored)
-        for note in stored:
-            if note.key.kind == FAILURE and is_recent(note):
-                return f"{one_line(note.failure)}."
-        if is_idle and any(manifest.key.kind == PROGRAM for manifest in stored):
-            return reasons.COMPILED
-        if is_settled:
-            return reasons.UNFINISHED
-    if reason in (reasons.NEW_SHAPES, reasons.CROWDED):
-        return f"{reason} {padding_advice(record, stored)}".rstrip()
-    return reason
+    caught_up = reasons.COMPILED if any(count.cpu for count in record.counts.values()) else None
+    return max(runs, key=runs.__getitem__, default=caught_up)
+
+
+def fate_of_compile(state: str, is_idle: bool) -> str:
+    if state not in ("", BEGUN, STORED):
+        return reasons.FAILED.format(state)
+    return {BEGUN: reasons.UNFINISHED, STORED: reasons.COMPILED}[state] if state and is_idle else reasons.COMPILING
 
 
 def padding_advice(record: Record, stored: Iterable[Manifest]) -> str:
@@ -124,14 +114,19 @@ def padding_advice(record: Record, stored: Iterable[Manifest]) -> str:
                 lengths[dimension].append(max(length, 1))
     refused: set[str] = set()
     for proof in stored:
-        if proof.key.kind == PADDING_PROOF and proof.failure:
+        if proof.key.kind == PADDING_PROOF and proof.failure and proof.key.model == record.checksum:
             for name, axis, _ in proof.key.setup["padded"]:
                 refused.update(record.dimensions.get(name, ())[axis : axis + 1])
     varying = [dimension for dimension, seen in lengths.items() if dimension and len(set(seen)) > 1]
     if unsafe := [dimension for dimension in varying if dimension in refused]:
         return f"Padding {', '.join(unsafe)} would change this model's answers, so give it inputs of a few sizes."
-    pad = {name: sorted({rounded_up(pick(lengths[name])) for pick in (statistics.median_low, max)}) for name in varying}
+    pad = {name: sorted({rounded_up(pick(lengths[name])) for pick in (median, max)}) for name in varying}
     return f"Try pad={json.dumps(pad, ensure_ascii=False)}" if pad else ""
+
+
+def median(lengths: list[int]) -> int:
+    """Importing `statistics` would hide a file of that name from a program under `run`."""
+    return sorted(lengths)[(len(lengths) - 1) // 2]
 
 
 def rounded_up(length: int) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 from mxr_cache.provider.machine import why_no_amd_gpu
 from mxr_cache.system.errors import log
 
+FROM_COMMAND_LINE: dict[str, Any] = {}  # the flags of `run`, which win over the program's own calls
+
 
 def enable(
     cache_dir: str | os.PathLike[str] | None = None,
@@ -29,6 +31,8 @@ def switch_on(cache_dir: Any, models: Any, wait: bool, keywords: dict[str, Any])
     """Returns why not, if it does nothing."""
     if why := why_disabled():
         return why
+    keywords = keywords | FROM_COMMAND_LINE
+    cache_dir, wait = keywords.pop("cache_dir", cache_dir), keywords.pop("wait", wait)
     has_arguments = cache_dir is not None or models is not None or keywords  # those are checked on every PC
     if not has_arguments and (why := why_no_amd_gpu()):
         return why

@@ -58,7 +58,8 @@ def rows(store: Store) -> list[Row]:
                 key, model = manifest.key, manifest.model_path or "(given as bytes)"
                 size = sum(size for size, _ in manifest.files.values()) + (folder / MANIFEST).stat().st_size
                 provider = key.setup.get("provider", "")
-                found.append(Row(key.kind, model, key.shapes, provider, size, last_use(folder), tuple(facts_of(key))))
+                kind = "padding refused" if key.kind == PADDING_PROOF and manifest.failure else key.kind
+                found.append(Row(kind, model, key.shapes, provider, size, last_use(folder), tuple(facts_of(key))))
     for old in migrate.old_entries(store):
         if old.size:
             found.append(Row(PROGRAM, f"(of release 1.x: {old.folder})", {}, "unknown", old.size, last_use(old.path)))
@@ -107,9 +108,10 @@ def remove_entries(store: Store, model: Path | None) -> int:
     It is safe beside running applications: what they have loaded is in memory, and a build is no entry yet.
     """
     chosen = [store.folder / name.folder for name in store.names() if store.may_remove(name)]
-    old, records = migrate.old_entries(store), usage.record_files(store.folder)
+    old, records = migrate.old_entries(store), usage.all_files(store.folder)
     if model:
-        records = [file for file in records if (record := usage.read_record(file)) and counts_for(record, model)]
+        own = {file.stem for file in records if (record := usage.read_record(file)) and counts_for(record, model)}
+        records = [file for file in records if file.stem in own]
         chosen = [folder for folder in chosen if (manifest := read_manifest(folder)) and is_for(manifest, model)]
         old = [entry for entry in old if entry.is_for(os.path.normpath(model)) or has_content(model, *entry.content)]
         if not (model.is_file() or chosen or old or records):

@@ -18,21 +18,23 @@ from mxr_cache.system.errors import log, printable
 from mxr_cache.system.files import is_link
 
 FOLDER = ".mxr-usage"
-FILE_NAME = re.compile(r"[0-9a-f]{16}\.(json|[0-9a-f]{8}\.new)")
+FILE_NAME = re.compile(r"[0-9a-f]{16}\.(json|job|[0-9a-f]{8}\.new)")
 MOST_SHAPES = 200  # in a record: half are the most used, and half the latest. The others count as the shapes ()
 MOST_RECORDS = 500
 LONGEST_REASON = 700
 STEADY_RUNS, STEADY_SHARE = 100, 0.8  # shapes with so many runs, and such a share of all, are steady
+BEGUN, STORED = "begun", "stored"  # the state of a model's last background compile, unless it is the text of an error
 Runs = Counter[tuple[ShapeKey, str]]  # by the inputs' shapes, and why the CPU answered, or "" for the GPU
 
 
 class Count(NamedTuple):
     gpu: int = 0
     cpu: int = 0
-    reason: str = ""  # the last one for the CPU
+    reason: str = ""  # the last one for the CPU, until the GPU answers again
 
     def plus(self, other: "Count") -> "Count":
-        return Count(self.gpu + other.gpu, self.cpu + other.cpu, other.reason or self.reason)
+        reason = other.reason or ("" if other.gpu else self.reason)
+        return Count(self.gpu + other.gpu, self.cpu + other.cpu, reason)
 
 
 @dataclass
@@ -53,11 +55,55 @@ class Record:
             self.counts[()] = self.counts.get((), Count()).plus(self.counts.pop(shapes))
 
 
-def record_files(cache_dir: Path) -> list[Path]:
+def all_files(cache_dir: Path) -> list[Path]:
+    """The records, the states of their jobs, and drafts."""
     with suppress(OSError):
         if not is_link(cache_dir / FOLDER):
             return [file for file in (cache_dir / FOLDER).iterdir() if FILE_NAME.fullmatch(file.name)]
     return []
+
+
+def record_files(cache_dir: Path) -> list[Path]:
+    return [file for file in all_files(cache_dir) if file.suffix == ".json"]
+
+
+def record_file(cache_dir: Path, version: str, checksum: str) -> Path:
+    return cache_dir / FOLDER / f"{version}{checksum[-8:]}.json"
+
+
+def read_job_state(record: Path) -> str:
+    """A builder leaves it beside the record, since the application may have ended. Empty if there is none."""
+    with suppress(OSError):
+        return record.with_suffix(".job").read_text("utf-8", "replace")
+    return ""
+
+
+def write_job_state(record: Path, state: str, originals: list[Path]) -> None:
+    with suppress(OSError):
+        replace_file(record.with_suffix(".job"), state[:LONGEST_REASON], originals)
+
+
+def replace_file(file: Path, text: str, originals: list[Path]) -> None:
+    """All at once, and as private as the model's files."""
+    draft = file.with_suffix(f".{os.urandom(4).hex()}.new")
+    try:
+        if not file.exists():
+            make_room(file.parent)
+        draft.touch()
+        keep_as_private(draft, originals)
+        draft.write_text(text, "utf-8", "replace")
+        draft.replace(file)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def make_room(folder: Path) -> None:
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        shutil.copymode(folder.parent, folder)  # whoever may store here must be able to count
+    for file in sorted(all_files(folder.parent), key=last_use, reverse=True)[MOST_RECORDS - 1 :]:
+        file.unlink(missing_ok=True)
 
 
 def read_record(file: Path) -> Record | None:
@@ -83,7 +129,7 @@ class Usage:
     saving = threading.RLock()
 
     def __init__(self, cache_dir: Path, version: str, blank: Record, originals: list[Path]) -> None:
-        self.file = cache_dir / FOLDER / f"{version}{blank.checksum[-8:]}.json"
+        self.file = record_file(cache_dir, version, blank.checksum)
         self.blank, self.originals = blank, originals
         self.unsaved: Runs = Counter()
         self.steady_shapes: ShapeKey | None = None  # as of the last reading of the record
@@ -110,26 +156,10 @@ class Usage:
 
     def write(self, record: Record) -> None:
         counts = [[dict(shapes), *count] for shapes, count in record.counts.items()]
-        draft = self.file.with_suffix(f".{os.urandom(4).hex()}.new")
         try:
-            if not self.file.exists():
-                self.make_room()
-            draft.touch()
-            keep_as_private(draft, self.originals)
-            draft.write_text(json.dumps(vars(record) | {"counts": counts}), "ascii")
-            draft.replace(self.file)
+            replace_file(self.file, json.dumps(vars(record) | {"counts": counts}), self.originals)
         except OSError as error:
             self.report(str(error))
-            with suppress(OSError):
-                draft.unlink()
-
-    def make_room(self) -> None:
-        folder = self.file.parent
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            shutil.copymode(folder.parent, folder)  # whoever may store here must be able to count
-        for file in sorted(record_files(folder.parent), key=last_use, reverse=True)[MOST_RECORDS - 1 :]:
-            file.unlink(missing_ok=True)
 
     def report(self, why: str) -> None:
         if self.may_warn:

@@ -56,8 +56,16 @@ def test_a_tool_goes_from_the_cpu_to_the_gpu_and_each_start_says_so(amd, gate, m
     assert plain.out == first.out == second.out != "" and (first.code, second.code) == (0, 0)
 
 
-def test_with_wait_the_first_start_is_on_the_gpu(amd, model):
-    assert "3 runs on the GPU, 0 on" in run(amd, "--wait", *amd.flags, write("tool.py", TOOL), model).err
+@pytest.mark.parametrize("own_call", ["", "import mxr_cache; mxr_cache.enable('other')"])
+def test_with_wait_the_first_start_is_on_the_gpu(amd, model, cache, own_call):
+    result = run(amd, "--wait", "--cache-dir", cache, *amd.flags, write("tool.py", own_call + TOOL), model)
+    assert "3 runs on the GPU, 0 on" in result.err and programs(cache)
+
+
+def test_a_package_that_lacks_a_module_is_not_called_missing():
+    write("app/__init__.py", "import sys; print(sys.argv); import lacking")
+    result = run(harness.CPU, "-m", "app", "word")
+    assert (result.code, result.out.strip()) == (1, "['-m', 'word']") and "No module named 'lacking'" in result.err
 
 
 @pytest.mark.parametrize("program", [["in/app.py"], ["-m", "top"], ["-m", "in"], ["-m", "in.app"], ["in"], ["in.zip"]])
@@ -113,6 +121,7 @@ def test_a_signal_ends_it_as_it_would_end_python(ending):
         (["-m", "missing"], "no module 'missing'"),
         (["-m", "missing.py"], "cannot be found"),
         (["-m", "json.missing"], "no module"),
+        (["--cache-dir", ".", "app.py"], "not a cache of ours"),
         (["--device", "first", "app.py"], "whole number"),
         (["--option", "cache_dir=x", "app.py"], "cache_dir"),
     ],

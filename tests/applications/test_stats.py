@@ -1,7 +1,6 @@
 """The command stats, and each reason that it gives for the CPU."""
 
 import json
-import os
 from pathlib import Path
 
 import onnxruntime as ort
@@ -17,7 +16,7 @@ from applications.helpers import (
     run_process,
     sentence,
 )
-from applications.test_builder import tool
+from applications.test_builder import builders, tool
 from support import harness, models
 
 import mxr_cache
@@ -58,7 +57,7 @@ def test_it_counts_across_starts_and_versions_until_clear(amd, at_once, gate, mo
     assert stats("--json").json["models"] == [dict(model=str(model), gpu_runs=2, cpu_runs=2, reason=None)]
     assert stats().out.endswith("Compiling now: nothing\n")
     command(capsys, "clear", "--model", model, "--cache-dir", cache)
-    assert stats("--json").json["models"] == []
+    assert stats("--json").json["models"] == [] and not usage.all_files(cache)
 
 
 def test_with_no_runs_it_says_what_to_do(stats, monkeypatch):
@@ -96,6 +95,7 @@ def test_the_pad_that_it_suggests_brings_every_run_to_the_gpu(amd, at_once, tmp_
     session = at_once(amd, model, pad=json.loads(reason().partition("pad=")[2]))
     assert all(session.run(None, sentence(length)) and session.wait() for length in lengths)
     assert {session.run(None, sentence(length)) and last_answerer(session) for length in lengths} == {"gpu"}
+    assert reason() == reasons.COMPILED
 
 
 def test_it_suggests_no_padding_that_has_been_refused(amd, at_once, tmp_path, reason):
@@ -168,17 +168,33 @@ def test_a_session_that_was_left_alone(standin, model, cache, reason):
     assert reason().startswith(reasons.LEFT_ALONE.partition("{}")[0]) and "SessionOptions" in reason()
 
 
-def test_a_compile_that_fails_after_the_application_has_ended(standin, model, cache, reason):
-    run_process(standin.with_env(STANDIN_FAULT="crash:compile"), tool, model, cache, standin.keywords)
-    assert harness.wait_for(lambda: reason() != reasons.COMPILING) and "cannot be compiled" in reason()
+@pytest.mark.parametrize(
+    ("fault", "keywords", "words"), [("crash:compile", {}, "cannot be compiled"), ("", {"device": 7}, "`device` counts from 0")]
+)
+def test_a_compile_that_fails_after_the_application_has_ended(standin, model, cache, reason, fault, keywords, words):
+    run_process(standin.with_env(STANDIN_FAULT=fault), tool, model, cache, standin.keywords | keywords)
+    assert harness.wait_for(lambda: reason() != reasons.COMPILING)
+    assert reason().startswith(reasons.FAILED.partition("{}")[0]) and words in reason()
 
 
-def test_a_compile_that_left_nothing(standin, gate, model, cache, stats, reason):
-    run_process(standin, tool, model, cache, standin.keywords | {"timeout": 1})
-    assert harness.wait_for(lambda: "now: nothing" not in stats().out)
-    assert harness.wait_for(lambda: "now: nothing" in stats().out) and reason() == reasons.COMPILING
-    os.utime(usage.record_files(cache)[0], (10**9, 10**9))
-    assert reason() == reasons.UNFINISHED
+def test_a_refused_pad(standin, at_once, tmp_path, cache, reason, capsys):
+    session = at_once(standin, encoder(tmp_path / "model.onnx", masked=False), pad={"sequence_length": [16]})
+    assert session.run(None, sentence(5)) and session.wait() and "changes the model's answers" in reason()
+    assert "(padding refused)" in command(capsys, "list", "--cache-dir", cache).out
+
+
+@harness.posix
+def test_a_compile_that_was_cut_off(standin, gate, model, cache, stats, reason):
+    run_process(standin, tool, model, cache, standin.keywords)
+    assert gate.reached() and reason() == reasons.COMPILING
+    builders()[0].kill()
+    assert harness.wait_for(lambda: "now: nothing" in stats().out) and reason() == reasons.UNFINISHED
+
+
+def test_a_draft_is_no_record(standin, waiting, model, cache, stats):
+    answerer(waiting(standin, model))
+    usage.record_files(cache)[0].with_suffix(".01234567.new").touch()
+    assert "1 run on the GPU" in stats().out
 
 
 def test_every_reason_has_a_test_here():
