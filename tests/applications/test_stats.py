@@ -169,7 +169,8 @@ def test_a_session_that_was_left_alone(standin, model, cache, reason):
 
 
 @pytest.mark.parametrize(
-    ("fault", "keywords", "words"), [("crash:compile", {}, "cannot be compiled"), ("", {"device": 7}, "`device` counts from 0")]
+    ("fault", "keywords", "words"),
+    [("crash:compile", {}, "cannot be compiled"), ("", {"device": 7}, "`device` counts from 0")],
 )
 def test_a_compile_that_fails_after_the_application_has_ended(standin, model, cache, reason, fault, keywords, words):
     run_process(standin.with_env(STANDIN_FAULT=fault), tool, model, cache, standin.keywords | keywords)
