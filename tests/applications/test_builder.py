@@ -23,7 +23,7 @@ def builders():
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if client.BUILDER in " ".join(process.cmdline()) and process.environ()["STANDIN_GATE"] == os.getcwd():
+            if client.BUILDER in " ".join(process.cmdline()) and process.environ().get("STANDIN_GATE") == os.getcwd():
                 found.append(process)
     return found
 
