@@ -31,7 +31,7 @@ NO_GPU = "mxr_cache: The cache was off: no AMD plugin is installed"
 @pytest.fixture(autouse=True)
 def package():
     """As in a clone: only the working directory has it."""
-    shutil.copytree(harness.ROOT / "mxr_cache", "mxr_cache")
+    shutil.copytree(harness.ROOT / "mxr_cache", "mxr_cache", copy_function=shutil.copyfile)  # Wine lacks CopyFile2
 
 
 def run(backend, *words, **popen):
