@@ -46,6 +46,7 @@ def write(path, text):
 
 @pytest.mark.windows
 def test_a_tool_goes_from_the_cpu_to_the_gpu_and_each_start_says_so(amd, gate, model, cache):
+    amd = amd.with_env(PYTHONIOENCODING="utf-8")  # as the harness reads it
     tool, flags = write("tools/tool.py", TOOL), ["--cache-dir", cache, *amd.flags]
     plain, first = harness.finish(harness.spawn(amd, tool, model)), run(amd, *flags, tool, model)
     assert first.err.splitlines()[-1].startswith(f"mxr_cache: {model}: 0 runs on the GPU, 3 on the CPU. The program")
