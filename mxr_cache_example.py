@@ -129,7 +129,8 @@ def subfolder(folder: str | Path, model: str, settings: Settings, gpu: Device, o
             more = (shapes,)  # a pinned size can be folded into the program, like a weight
         digest = hashlib.sha256(repr([sorted(entries.items()), sorted(options.items()), more]).encode())
         for source in model_files(model):
-            digest.update(hashlib.sha256(source.read_bytes()).digest())
+            with open(source, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         path = Path(folder, digest.hexdigest()[:16])
         path.mkdir(parents=True, exist_ok=True)  # the provider does not, and fails after the whole compile
     return path
@@ -139,9 +140,8 @@ def model_files(model: str) -> list[Path]:
     """With its external data. Protobuf stores each such file as "location", a length in base 128, and a name."""
     content = Path(model).read_bytes()
     if loop := re.search(rb'"\x04(Loop|Scan)', content):  # a node's operator
-        raise ValueError(
-            f"A {loop[1].decode()} cannot be cached: MIGraphX saves it wrongly. Unroll it, or use the CPU."
-        )
+        operator = loop[1].decode()
+        raise ValueError(f"A {operator} cannot be cached: MIGraphX saves it wrongly. Unroll it, or use the CPU.")
     files = [Path(model)]
     for match in re.finditer(rb"\n\x08location\x12([\x80-\xff]*[\x00-\x7f])", content):
         length = sum(byte % 128 * 128**place for place, byte in enumerate(match[1]))
@@ -221,8 +221,8 @@ def compare_output(fresh: Array, other: Array, noise: dict[int, float]) -> str:
     if not differs.any():
         return "identical" if np.isfinite(fresh).any() else "inconclusive"  # any program might give all NaN
     is_large, is_kept = abs(other) > 1e-4, abs(fresh) > abs(other) / 2
-    for rest in (tuple(np.delete(range(fresh.ndim), axis)) for axis in range(fresh.ndim)):
-        if np.any((is_large.sum(rest) >= 4) & ~(is_large & is_kept).any(rest)):
+    for other_axes in (tuple(np.delete(range(fresh.ndim), axis)) for axis in range(fresh.ndim)):
+        if np.any((is_large.sum(other_axes) >= 4) & ~(is_large & is_kept).any(other_axes)):
             return "different"  # `fresh` has lost a whole row or column, such as a detector's scores beside its boxes
     fractions = np.unique(fresh[fresh % 1 > 0])  # a model that computes in fp16 often returns float32
     is_half = len(fractions) >= 16 and np.all(fractions == fractions.astype(np.float16))
