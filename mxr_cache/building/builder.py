@@ -52,7 +52,7 @@ def serve() -> None:
     log.setLevel(logging.DEBUG)
     threading.Thread(target=builder.receive, daemon=True).start()
     while job := builder.jobs.get():
-        send(encode(builder.do_in_view(job)))
+        send(encode(builder.do_and_record(job)))
         job.source.store.sweep()  # a spare folder outlives its application, if that ends during the compile
 
 
@@ -72,20 +72,23 @@ class Builder:
             self.has_listener = False
             self.jobs.put(None)
 
-    def do_in_view(self, job: Job) -> Outcome:
+    def do_and_record(self, job: Job) -> Outcome:
         """For `stats`: a lock shows the job while it lasts, and a file says how it ended."""
         source = job.source
-        record, originals = usage.record_file(source.store.folder, source.version, source.checksum), source.files
+        record = usage.record_file(source.store.folder, source.version, source.checksum)
+        model_files = list(source.files.values())
         with ExitStack() as held:
             with suppress(OSError):
                 lock = source.store.lock(f"{source.version}-{os.urandom(5).hex()}")
                 lock.acquire(0)
                 held.callback(lock.release)
             if usage.read_job_state(record) in ("", usage.STORED):  # an error stays until the outcome is known
-                usage.write_job_state(record, usage.BEGUN, list(originals.values()))
+                usage.write_job_state(record, usage.BEGUN, model_files)
             outcome = self.do(job)
-            state = one_line(outcome.error) if outcome.error else usage.STORED if outcome.is_stored else ""
-            usage.write_job_state(record, state, list(originals.values()))
+            if outcome.error:
+                usage.write_job_state(record, one_line(outcome.error), model_files)
+            else:
+                usage.write_job_state(record, usage.STORED if outcome.is_stored else "", model_files)
         return outcome
 
     def do(self, job: Job) -> Outcome:

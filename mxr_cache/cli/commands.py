@@ -77,7 +77,7 @@ def warm(flags: argparse.Namespace) -> Report:
         max_bytes=None if flags.cache_dir else DEFAULT_MAX_BYTES,
         timeout=flags.timeout,
         resident=1,
-        pad={name: sorted(sizes) for name, sizes in merged(flags.pad).items()},
+        pad={name: sorted(sizes) for name, sizes in sizes_by_name(flags.pad).items()},
         show_time=True,
         must_store=True,
     )
@@ -105,7 +105,7 @@ def install_if_asked(flags: argparse.Namespace) -> None:
         install_package(Children(child_environment(), flags.timeout, show_time=True))
 
 
-def merged(named_sizes: list[tuple[str, list[int]]]) -> dict[str, list[int]]:
+def sizes_by_name(named_sizes: list[tuple[str, list[int]]]) -> dict[str, list[int]]:
     sizes: dict[str, list[int]] = {}
     for name, more in named_sizes:
         sizes[name] = list(dict.fromkeys([*sizes.get(name, ()), *more]))
@@ -114,7 +114,7 @@ def merged(named_sizes: list[tuple[str, list[int]]]) -> dict[str, list[int]]:
 
 def feeds_to_warm(model: Model, flags: argparse.Namespace) -> Iterator[Arrays]:
     """One for each combination of the sizes, and one for each file."""
-    sizes = merged(flags.dim + flags.pad)
+    sizes = sizes_by_name(flags.dim + flags.pad)
     if sizes or not flags.inputs:
         for combination in itertools.product(*sizes.values()):
             yield make_inputs(model, dict(zip(sizes, combination, strict=True)), None)[0]
@@ -130,7 +130,7 @@ def compile_each(request: Request, feeds: list[Arrays]) -> tuple[list[dict[str, 
         if model.scheduler.depends_on_shapes and (model.scheduler.fixed is None or not model.latest):
             prove_padding(model, feed)
             as_session(model, request).run(None, feed)
-            model.usage.unsaved.clear()  # that was no use
+            model.usage.unsaved.clear()  # a warm-up is not a run for `stats` to count
         catalog = model.scheduler.connect().catalog
         done.append({"shapes": shapes_of(feed), "compiled": catalog.compiles > counted})
         counted = catalog.compiles

@@ -25,16 +25,24 @@ def prepare(flags: argparse.Namespace) -> ModuleType:
         raise UserError("Name the program to run, as in `run app.py` or `run -m app`.")
     if flags.cache_dir:
         open_store(flags.cache_dir)  # which refuses a folder that is not ours
-    names = "cache_dir", "provider", "ep_library", "device", "optimization", "timeout"
-    FROM_COMMAND_LINE.update({name: getattr(flags, name) for name in names if getattr(flags, name) is not None})
-    FROM_COMMAND_LINE.update({"options": dict(flags.option)} if flags.option else {})
-    FROM_COMMAND_LINE.update({"wait": True} if flags.wait else {})
+    FROM_COMMAND_LINE.update(given_keywords(flags))
     why_off = switch_on(None, None, False, {})
     sys.argv[:] = ["-m", *words[1:]]  # as a package's __init__ sees it
     main = find_module(words[0]) if flags.m else find_script(words[0])
     sys.argv[0] = str(main.__file__) if flags.m else words[0]
     atexit.register(report, os.getpid(), flags, why_off)  # it runs after the program's threads and exit handlers
     return main
+
+
+def given_keywords(flags: argparse.Namespace) -> dict[str, Any]:
+    """The arguments for enable(), from only those flags that the user has given."""
+    names = "cache_dir", "provider", "ep_library", "device", "optimization", "timeout"
+    keywords = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
+    if flags.option:
+        keywords["options"] = dict(flags.option)
+    if flags.wait:
+        keywords["wait"] = True
+    return keywords
 
 
 def search_first(folder: str) -> None:

@@ -39,8 +39,8 @@ class Summary(NamedTuple):
 def stats(flags: argparse.Namespace) -> Report:
     store = open_store(flags.cache_dir or default_folder())
     records = read_records(store)
-    in_work = {tag[:6] for tag in store.held_locks() if "-" in tag}  # how each model's checksum begins
-    summaries = summarize(records, store, is_idle=not in_work)
+    locked_models = {tag[:6] for tag in store.held_locks() if "-" in tag}  # by the start of their checksums
+    summaries = summarize(records, store, is_idle=not locked_models)
     lines = []
     for summary in summaries:
         lines += [summary.headline, *([f"  {summary.reason}"] if summary.reason else [])]
@@ -49,7 +49,7 @@ def stats(flags: argparse.Namespace) -> Report:
     if why := why_disabled() or (not summaries and why_no_amd_gpu()):
         lines.append(f"Here, enable() does nothing: {why}.")
     names = {record.checksum[:6]: name_of(record) for record in records.values()}
-    compiling = sorted({names.get(model, "a model with no recorded run") for model in in_work})
+    compiling = sorted({names.get(model, "a model with no recorded run") for model in locked_models})
     lines.append(f"Cache: {store.folder}, {describe_size(sum(name.size for name in store.names()))}")
     lines.append(f"Compiling now: {', '.join(compiling) or 'nothing'}")
     models = [summary._asdict() for summary in summaries]
@@ -82,7 +82,7 @@ def summarize(records: dict[Path, Record], store: Store, is_idle: bool = False) 
         counts, latest = [count for file in files for count in records[file].counts.values()], records[files[0]]
         reason = commonest_reason(latest)
         if reason == reasons.COMPILING:
-            reason = fate_of_compile(read_job_state(files[0]), is_idle)
+            reason = reason_from_job_state(read_job_state(files[0]), is_idle)
         elif reason in (reasons.NEW_SHAPES, reasons.CROWDED):
             stored = [entry.manifest for entry in store.entries(entries[latest.checksum[:6]])]
             reason = f"{reason} {padding_advice(latest, stored)}".rstrip()
@@ -99,10 +99,12 @@ def commonest_reason(record: Record) -> str | None:
     return max(runs, key=runs.__getitem__, default=caught_up)
 
 
-def fate_of_compile(state: str, is_idle: bool) -> str:
+def reason_from_job_state(state: str, is_idle: bool) -> str:
     if state not in ("", BEGUN, STORED):
         return reasons.FAILED.format(state)
-    return {BEGUN: reasons.UNFINISHED, STORED: reasons.COMPILED}[state] if state and is_idle else reasons.COMPILING
+    if not (state and is_idle):
+        return reasons.COMPILING
+    return reasons.COMPILED if state == STORED else reasons.UNFINISHED
 
 
 def padding_advice(record: Record, stored: Iterable[Manifest]) -> str:

@@ -174,7 +174,7 @@ def save_all() -> None:
 
 
 def forget_parents_runs() -> None:
-    """Or a fork would count them again."""
+    """A forked process would otherwise count its parent's runs a second time."""
     Usage.saving = threading.RLock()
     for usage in Usage.alive.values():
         usage.unsaved.clear()
